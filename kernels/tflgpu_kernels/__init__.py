@@ -1,0 +1,3 @@
+"""Primitives, their OpenCL C templates and their schedules. The whole package is private."""
+
+__all__: list[str] = []

@@ -1,0 +1,89 @@
+"""The scalar functions of a formula, each in NumPy and in OpenCL C.
+
+The C text holds for scalars and vectors alike. `{0}`, `{1}`, ... are the arguments and `{T}` is their
+type. A boolean is an int that is 0 or 1. Operators are preferred to built-in functions because the
+embedded PoCL does not inline those: a call in an epilogue makes a matrix product four times slower.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tflgpu_kernels._formula import NDArray
+
+
+@dataclass(frozen=True)
+class Function:
+    numpy: Callable[..., Any]
+    for_floats: str | None
+    for_integers: str | None = None
+    compares: bool = False
+
+
+def _for_all(numpy: Callable[..., Any], text: str) -> Function:
+    return Function(numpy, text, text)
+
+
+def _comparison(numpy: Callable[..., Any], operator: str) -> Function:
+    text = f"{{0}} {operator} {{1}}"
+    return Function(numpy, text, text, compares=True)
+
+
+def _divide(dividend: NDArray, divisor: NDArray) -> Any:
+    if dividend.dtype.kind == "f":
+        return dividend / divisor
+    safe = np.where(divisor == 0, 1, divisor)
+    return (dividend - np.fmod(dividend, safe)) // safe
+
+
+def _remainder(dividend: NDArray, divisor: NDArray) -> Any:
+    return np.fmod(dividend, divisor if dividend.dtype.kind == "f" else np.where(divisor == 0, 1, divisor))
+
+
+def _round_half_away(x: NDArray) -> Any:
+    whole = np.trunc(x)
+    return whole + np.where(np.abs(x - whole) >= 0.5, np.sign(x), 0)
+
+
+# Integer division by zero traps on a CPU device, so a zero divisor counts as 1.
+_SAFE_DIVISOR = "({1} == ({T})0 ? ({T})1 : {1})"
+
+FUNCTIONS: dict[str, Function] = {
+    "add": _for_all(np.add, "{0} + {1}"),
+    "sub": _for_all(np.subtract, "{0} - {1}"),
+    "mul": _for_all(np.multiply, "{0} * {1}"),
+    "div": Function(_divide, "{0} / {1}", "{0} / " + _SAFE_DIVISOR),  # Integers round toward zero.
+    "rem": Function(_remainder, "fmod({0}, {1})", "{0} % " + _SAFE_DIVISOR),  # The sign of the dividend.
+    "neg": _for_all(np.negative, "-{0}"),
+    "abs": _for_all(np.abs, "{0} <= ({T})0 ? ({T})0 - {0} : {0}"),
+    # A NaN in the first argument comes through, so that a clamp does not hide one.
+    "max": _for_all(lambda a, b: np.where(a < b, b, a), "{0} < {1} ? {1} : {0}"),
+    "min": _for_all(lambda a, b: np.where(a > b, b, a), "{0} > {1} ? {1} : {0}"),
+    "select": _for_all(np.where, "{0} ? {1} : {2}"),
+    "eq": _comparison(np.equal, "=="),
+    "ne": _comparison(np.not_equal, "!="),
+    "lt": _comparison(np.less, "<"),
+    "le": _comparison(np.less_equal, "<="),
+    "and": Function(np.bitwise_and, None, "{0} & {1}"),
+    "or": Function(np.bitwise_or, None, "{0} | {1}"),
+    "xor": Function(np.bitwise_xor, None, "{0} ^ {1}"),
+    "floor": Function(np.floor, "floor({0})"),
+    "ceil": Function(np.ceil, "ceil({0})"),
+    "round_half_even": Function(np.rint, "rint({0})"),
+    "round_half_away": Function(_round_half_away, "round({0})"),
+    "sqrt": Function(np.sqrt, "sqrt({0})"),
+    "exp": Function(np.exp, "exp({0})"),
+    "expm1": Function(np.expm1, "expm1({0})"),
+    "log": Function(np.log, "log({0})"),
+    "sin": Function(np.sin, "sin({0})"),
+    "cos": Function(np.cos, "cos({0})"),
+    "tanh": Function(np.tanh, "tanh({0})"),
+    "erfc": Function(np.vectorize(math.erfc, otypes=[np.float64]), "erfc({0})"),
+    "pow": Function(np.power, "pow({0}, {1})"),
+    "atan2": Function(np.arctan2, "atan2({0}, {1})"),
+}

@@ -1,0 +1,100 @@
+"""The gpu schedule of a product: local-memory tiles if they fill the chip, else split sums."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tflgpu_kernels._formula import ceil_div
+from tflgpu_kernels._grid import ceil_power_of_two, choose_lanes, floor_power_of_two
+from tflgpu_kernels._kernel import Kernel, Site, Target
+from tflgpu_kernels._product import Product
+from tflgpu_kernels._render import Launch, render
+
+
+@dataclass(frozen=True)
+class Direct:
+    """Each work-item reads global memory, and sums a share of the depth for `strip` pixels × one vector."""
+
+    strip: int
+    across: int  # Work-items along the filters.
+    down: int  # Work-items along the pixels.
+    splits: int  # Work-items along the depth.
+    unroll: int = 4
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A work-group stages `step` of the depth in local memory, for `pixels` × `filters` outputs."""
+
+    pixels: int
+    filters: int
+    step: int
+    item_pixels: int
+    item_filters: int
+
+    @property
+    def work_group(self) -> int:
+        return (self.pixels // self.item_pixels) * (self.filters // self.item_filters)
+
+    @property
+    def local_bytes(self) -> int:
+        return 2 * 4 * self.step * (self.pixels + 4 + self.filters)
+
+
+_TILINGS = (Tiled(128, 128, 8, 8, 8), Tiled(128, 64, 16, 8, 4), Tiled(64, 64, 16, 4, 4))
+
+
+def can_tile(product: Product, tiling: Tiled, target: Target) -> bool:
+    return (
+        product.channels % 4 == 0
+        and product.filters % 4 == 0
+        and tiling.work_group <= target.max_work_group
+        and tiling.local_bytes <= target.local_memory
+    )
+
+
+def choose_tiling(product: Product, target: Target) -> Direct | Tiled:
+    problems = product.weight_sets * product.groups
+    for tiling in _TILINGS:
+        groups = problems * ceil_div(product.pixels, tiling.pixels) * ceil_div(product.filters, tiling.filters)
+        filled = problems * product.pixels * product.filters / (groups * tiling.pixels * tiling.filters)
+        if can_tile(product, tiling, target) and groups >= target.compute_units and filled > 0.7 and product.depth >= 64:
+            return tiling
+    vectors = product.filters // choose_lanes(product.filters, target)
+    steps = product.depth // math.gcd(product.channels, 4)
+    wanted = 256 * target.compute_units
+    strip = min(4, floor_power_of_two(problems * product.pixels * vectors // wanted))
+    work_group = floor_power_of_two(min(128, target.max_work_group))
+    items = problems * ceil_div(product.pixels, strip) * vectors
+    across = min(8, work_group, ceil_power_of_two(vectors))
+    splits = min(work_group // across, floor_power_of_two(wanted // items), floor_power_of_two(steps // 2))
+    return Direct(strip, across, work_group // across // splits, splits)
+
+
+def schedule_on_gpu(product: Product, site: Site, tiling: Direct | Tiled | None = None) -> Kernel:
+    tiling = tiling or choose_tiling(product, site.target)
+    lanes = choose_lanes(product.filters, site.target)
+    local_size: tuple[int, int, int]
+    if isinstance(tiling, Tiled):
+        template, local_size = "product_tiled.cl", (tiling.work_group, 1, 1)
+        group_pixels, group_filters = tiling.pixels, tiling.filters
+    else:
+        template, local_size = "product_direct.cl", (tiling.across, tiling.down, tiling.splits)
+        group_pixels, group_filters = tiling.down * tiling.strip, tiling.across * lanes
+    # Work-groups are numbered along the first axis alone, because drivers limit the other two.
+    groups_across = ceil_div(product.filters, group_filters)
+    groups_down = ceil_div(product.pixels, group_pixels)
+    groups = groups_across * groups_down * product.groups * product.weight_sets
+    return render(
+        product.kind,
+        template,
+        site,
+        Launch((groups * local_size[0], *local_size[1:]), local_size, lanes, aligned=True),
+        {"x": 0, "weights": 1},
+        op=product,
+        tiling=tiling,
+        groups_across=groups_across,
+        groups_down=groups_down,
+        quad=math.gcd(product.channels, 4),
+    )

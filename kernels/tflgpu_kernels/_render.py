@@ -1,0 +1,91 @@
+"""Fills in the templates, and joins kernels into one program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from tflgpu_kernels import _c
+from tflgpu_kernels._epilogue import Epilogue
+from tflgpu_kernels._formula import DType, NDArray, Shape
+from tflgpu_kernels._functions import FUNCTIONS
+from tflgpu_kernels._kernel import NAME, Kernel, Site, Target
+from tflgpu_kernels._primitives import Combiner, neutral_element
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tflgpu_kernels"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The ranges of a launch, and the vectors in which it writes each row of its result."""
+
+    global_size: Shape
+    local_size: Shape
+    lanes: int
+    aligned: bool  # Whether `lanes` divides the column at which each vector starts.
+
+
+def render(
+    kind: str, template: str, site: Site, launch: Launch, pointers: Mapping[str, int | NDArray], **values: Any
+) -> Kernel:
+    """Makes a kernel. `pointers` names the operands and constants that the template itself reads."""
+    epilogue = Epilogue(site.tail, site.operands, launch.lanes, launch.aligned)
+    arguments: dict[str, int | NDArray] = {**pointers, **epilogue.pointers}
+    dtypes = {
+        name: site.operands[source].dtype if isinstance(source, int) else source.dtype
+        for name, source in arguments.items()
+    }
+    computed = dtypes[next(iter(pointers))] if pointers else site.tail.dtype
+
+    def load(pointer: str, address: object, lanes: int = launch.lanes, aligned: bool = launch.aligned, via: str = "") -> str:
+        """`via` names another pointer into the same buffer."""
+        return _c.load(via or pointer, str(address), dtypes[pointer], lanes, aligned)
+
+    def finish(row: str, col: str, head: str | None = None) -> str:
+        return f"{NAME}_finish({', '.join([*epilogue.pointers, 'out', row, col, *([head] if head else [])])});"
+
+    source = _TEMPLATES.get_template(template).render(
+        name=NAME,
+        storage={name: _c.storage(dtype) for name, dtype in {**dtypes, "out": site.result}.items()},
+        epilogue=epilogue,
+        statements=epilogue.statements(site.result),
+        local_size=launch.local_size,
+        lanes=launch.lanes,
+        scalar=_c.register(computed),
+        vector=_c.vector(_c.register(computed), launch.lanes),
+        vector_of=_c.vector,
+        lane=_c.lane,
+        load=load,
+        finish=finish,
+        combine=functools.partial(_combine, computed),
+        neutral=lambda combiner: _c.literal(neutral_element(combiner, computed), computed),
+        **values,
+    )
+    return Kernel(kind, source, launch.global_size, launch.local_size, tuple(arguments.values()))
+
+
+def _combine(dtype: DType, combiner: Combiner, left: str, right: str) -> str:
+    function = FUNCTIONS[combiner]
+    text = function.for_floats if dtype.kind == "f" else function.for_integers
+    assert text is not None
+    return text.format(left, right)
+
+
+def link(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[str]]:
+    """Gives one program in which equal kernels appear once, and the name of each kernel in it."""
+    names: dict[str, str] = {}
+    for kernel in kernels:
+        names.setdefault(kernel.source, f"{kernel.kind}_{len(names)}")
+    prelude = _TEMPLATES.get_template("prelude.cl").render(is_cpu=target.is_cpu)
+    definitions = [source.replace(NAME, name) for source, name in names.items()]
+    return "\n".join([prelude, *definitions]), [names[kernel.source] for kernel in kernels]

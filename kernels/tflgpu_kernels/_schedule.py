@@ -1,0 +1,60 @@
+"""Picks the schedule of a primitive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import assert_never
+
+from tflgpu_kernels._formula import DType, Map, Step
+from tflgpu_kernels._kernel import Kernel, Operand, Site, Target
+from tflgpu_kernels._primitives import (
+    Concat,
+    Conv,
+    Depthwise,
+    Fused,
+    Gather,
+    MatMul,
+    Pool,
+    Primitive,
+    Reduce,
+    Resample,
+)
+from tflgpu_kernels._product import as_product
+from tflgpu_kernels._product_cpu import schedule_on_cpu
+from tflgpu_kernels._product_gpu import schedule_on_gpu
+from tflgpu_kernels._reduce import schedule_reduce
+from tflgpu_kernels._streaming import schedule_concat, schedule_gather, schedule_map, schedule_resample
+from tflgpu_kernels._window import schedule_window
+
+
+def make_site(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Site:
+    if isinstance(primitive, Fused):
+        tail = primitive.tail
+    elif isinstance(primitive, Map):
+        tail = primitive
+    else:
+        tail = Map(primitive.shape, (Step("head", result),))
+    return Site(tuple(operands), tail, result, target)
+
+
+def schedule(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Kernel:
+    """The kernel that computes a primitive and stores it as `result`."""
+    site = make_site(primitive, operands, result, target)
+    head = primitive.head if isinstance(primitive, Fused) else primitive
+    match head:
+        case Map():
+            return schedule_map(head, site)
+        case Conv() | MatMul():
+            return (schedule_on_gpu if target.schedule == "gpu" else schedule_on_cpu)(as_product(head), site)
+        case Depthwise() | Pool():
+            return schedule_window(head, site)
+        case Reduce():
+            return schedule_reduce(head, site)
+        case Resample():
+            return schedule_resample(head, site)
+        case Gather():
+            return schedule_gather(head, site)
+        case Concat():
+            return schedule_concat(head, site)
+        case _:
+            assert_never(head)

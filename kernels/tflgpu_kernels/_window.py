@@ -1,0 +1,71 @@
+"""The schedule of depthwise convolution and pooling: a strip of neighbouring outputs per step."""
+
+from __future__ import annotations
+
+import math
+
+from tflgpu_kernels._formula import ceil_div
+from tflgpu_kernels._grid import choose_lanes, make_grid
+from tflgpu_kernels._kernel import Kernel, Site, Target
+from tflgpu_kernels._primitives import Depthwise, Pool, Window
+from tflgpu_kernels._render import render
+
+# Wider windows are looped over, not unrolled.
+_MAX_UNROLLED_WIDTH = 9
+_GPU_ITEMS_PER_UNIT = 512
+
+
+def strip_starts(width: int, strip: int) -> list[int]:
+    """The first output of each strip in a line. The last strip moves back to end with the line."""
+    return [min(first, width - strip) for first in range(0, width, strip)]
+
+
+def _choose_strip(primitive: Depthwise | Pool, target: Target) -> int:
+    window = primitive.window
+    width = window.output[1]
+    if target.schedule == "gpu":
+        vectors = math.prod(primitive.shape) // choose_lanes(primitive.image[3], target)
+        spare = vectors // (_GPU_ITEMS_PER_UNIT * target.compute_units)
+        return min(width, 4 if spare >= 4 else 2 if spare >= 2 else 1)
+    if isinstance(primitive, Pool):
+        return min(width, 2)
+    # Each strip also loads its weights and a margin, which costs about two outputs.
+    return min(range(1, min(width, 8) + 1), key=lambda strip: ceil_div(width, strip) * (strip + 2))
+
+
+def _columns(window: Window, strip: int, taps: int) -> dict[int, list[tuple[int, int]]]:
+    """For each input column of a strip, the (output, tap) pairs that read it."""
+    readers: dict[int, list[tuple[int, int]]] = {}
+    for output in range(strip):
+        for tap in range(taps):
+            readers.setdefault(output * window.stride[1] + tap * window.dilation[1], []).append((output, tap))
+    return dict(sorted(readers.items()))
+
+
+def schedule_window(primitive: Depthwise | Pool, site: Site) -> Kernel:
+    window = primitive.window
+    batch, _, width, channels = primitive.image
+    strip = _choose_strip(primitive, site.target)
+    starts = strip_starts(window.output[1], strip)
+    unrolled = window.size[1] if window.size[1] <= _MAX_UNROLLED_WIDTH else 1
+    columns = _columns(window, strip, unrolled)
+    leftmost = window.position(1, 0, 0)
+    rightmost = window.position(1, starts[-1], window.size[1] - unrolled)
+    grid = make_grid(batch * window.output[0] * len(starts), channels, site.target, cost=strip * window.taps)
+    weighted = isinstance(primitive, Depthwise)
+    return render(
+        "depthwise" if weighted else "pool",
+        "window.cl",
+        site,
+        grid.launch,
+        {"x": 0, "weights": 1} if weighted else {"x": 0},
+        grid=grid,
+        op=primitive,
+        combiner=primitive.combiner if isinstance(primitive, Pool) else "add",
+        weighted=weighted,
+        strip=strip,
+        strips=len(starts),
+        unrolled=unrolled,
+        columns=columns,
+        guarded={column for column in columns if leftmost + column < 0 or rightmost + column >= width},
+    )

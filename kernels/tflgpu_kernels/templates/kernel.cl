@@ -1,0 +1,22 @@
+{# The frame of every kernel. A template fills `body`, and hands each vector it computes to `finish`. #}
+static inline __attribute__((always_inline)) void {{ name }}_finish(
+{% for pointer in epilogue.pointers %}
+    __global const {{ storage[pointer] }} *{{ pointer }},
+{% endfor %}
+    __global {{ storage.out }} *out, const int row, const int col
+    {%- if epilogue.head_type %}, const {{ epilogue.head_type }} head{% endif %}) {
+{% for statement in statements %}
+  {{ statement }}
+{% endfor %}
+}
+
+__kernel __attribute__((reqd_work_group_size({{ (local_size + (1, 1))[:3] | join(", ") }})))
+void {{ name }}(
+{% for pointer, type in storage.items() %}
+    __global {{ "" if loop.last else "const " }}{{ type }} *restrict {{ pointer }}, const int {{ pointer }}_at{{ ") {" if loop.last else "," }}
+{% endfor %}
+{% for pointer in storage %}
+  {{ pointer }} += {{ pointer }}_at;
+{% endfor %}
+{% block body %}{% endblock %}
+}

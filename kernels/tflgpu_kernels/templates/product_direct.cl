@@ -1,0 +1,54 @@
+{# For products too small or too thin to fill the chip with tiles. The caches do the sharing. #}
+{% extends "kernel.cl" %}
+{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image %}
+{% block body %}
+{% set across, down, splits = local_size %}
+{% set strip = tiling.strip %}
+{% set inputs = vector_of("float", quad) %}
+{% set steps = op.depth // quad %}
+{{ locate_work_group(op, groups_across, groups_down) -}}
+  const int split = get_local_id(2);
+  const int first_pixel = group_down * {{ down * strip }} + get_local_id(1);
+  const int filter = (group_across * {{ across }} + get_local_id(0)) * {{ lanes }};
+  weights += MIN(filter, {{ op.filters - lanes }});
+{% for i in range(strip) %}
+{{ locate_pixel(op, i, "first_pixel + %d" % (i * down)) -}}
+  {{ vector }} acc{{ i }} = 0;
+{% endfor %}
+  #pragma unroll {{ tiling.unroll }}
+  for (int step = 0; step < {{ -(-steps // splits) }}; ++step) {
+    const int wanted = (step * {{ splits }} + split) * {{ quad }};
+    const bool in_depth = {{ "wanted < %d" % op.depth if steps % splits else "true" }};
+    const int k = in_depth ? wanted : 0;
+{{ locate_tap(op, "k") -}}
+{% for c in range(quad) %}
+    const {{ vector }} w{{ c }} = in_depth ? {{ load("weights", "(k + %d) * %d" % (c, op.groups * op.filters)) }} : ({{ vector }})0;
+{% endfor %}
+{% for i in range(strip) %}
+    const {{ inputs }} x{{ i }} = in_depth && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i, quad) }} : ({{ inputs }})0;
+{% for c in range(quad) %}
+    acc{{ i }} += {{ lane("x%d" % i, c, quad) }} * w{{ c }};
+{% endfor %}
+{% endfor %}
+  }
+{% if splits > 1 %}
+  __local {{ vector }} parts[{{ strip }}][{{ splits }}][{{ down * across }}];
+  const int mine = get_local_id(1) * {{ across }} + get_local_id(0);
+{% for i in range(strip) %}
+  parts[{{ i }}][split][mine] = acc{{ i }};
+{% endfor %}
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (int i = split; i < {{ strip }}; i += {{ splits }}) {
+    {{ vector }} total = 0;
+    #pragma unroll
+    for (int part = 0; part < {{ splits }}; ++part) total += parts[i][part][mine];
+    if (filter < {{ op.filters }} && first_pixel + i * {{ down }} < {{ op.pixels }})
+      {{ finish("first_row + first_pixel + i * %d" % down, "first_col + filter", "total") }}
+  }
+{% else %}
+{% for i in range(strip) %}
+  if (filter < {{ op.filters }} && first_pixel + {{ i * down }} < {{ op.pixels }})
+    {{ finish("first_row + first_pixel + %d" % (i * down), "first_col + filter", "acc%d" % i) }}
+{% endfor %}
+{% endif %}
+{% endblock %}

@@ -1,0 +1,43 @@
+{# What both gpu templates of a product share. They see it as [pixels, depth] × [depth, filters]. #}
+
+{% macro locate_work_group(op, groups_across, groups_down) %}
+  const uint work_group = get_group_id(0);
+  const int group_across = work_group % {{ groups_across }};
+  const int group_down = work_group / {{ groups_across }} % {{ groups_down }};
+  const int group = work_group / {{ groups_across * groups_down }} % {{ op.groups }};
+  const int set = {{ "work_group / %d" % (groups_across * groups_down * op.groups) if op.weights_per_image else 0 }};
+  const int first_row = set * {{ op.pixels }};
+  const int first_col = group * {{ op.filters }};
+  weights += set * {{ op.depth * op.groups * op.filters }} + first_col;
+{% endmacro %}
+
+{# Declares where the window of output `pixel` starts. A pixel past the end repeats the last one. #}
+{% macro locate_pixel(op, i, pixel) %}
+{% set out_height, out_width = op.window.output %}
+  const uint pixel{{ i }} = first_row + MIN({{ pixel }}, {{ op.pixels - 1 }});
+{% if op.is_pointwise %}
+  const int start{{ i }} = (pixel{{ i }} * {{ op.groups }} + group) * {{ op.channels }};
+{% else %}
+  const int top{{ i }} = (int)(pixel{{ i }} / {{ out_width }} % {{ out_height }}) * {{ op.window.stride[0] }} - {{ op.window.before[0] }};
+  const int left{{ i }} = (int)(pixel{{ i }} % {{ out_width }}) * {{ op.window.stride[1] }} - {{ op.window.before[1] }};
+  const int start{{ i }} = ((((int)(pixel{{ i }} / {{ out_width * out_height }}) * {{ op.height }} + top{{ i }}) * {{ op.width }} + left{{ i }})
+      * {{ op.groups }} + group) * {{ op.channels }};
+{% endif %}
+{% endmacro %}
+
+{# Declares how far position `k` of the depth lies from the start of a window. #}
+{% macro locate_tap(op, k) %}
+{% if op.is_pointwise %}
+    const int within = {{ k }};
+{% else %}
+    const uint tap = (uint)({{ k }}) / {{ op.channels }};
+    const int dy = tap / {{ op.window.size[1] }} * {{ op.window.dilation[0] }};
+    const int dx = tap % {{ op.window.size[1] }} * {{ op.window.dilation[1] }};
+    const int within = (dy * {{ op.width }} + dx) * {{ op.groups * op.channels }} + (int)((uint)({{ k }}) % {{ op.channels }});
+{% endif %}
+{% endmacro %}
+
+{% macro in_image(op, i) -%}
+{{ "WITHIN(top%d + dy, %d)" % (i, op.height) if op.window.leaves(0, op.height) else "true" }}
+{{- " && WITHIN(left%d + dx, %d)" % (i, op.width) if op.window.leaves(1, op.width) else "" }}
+{%- endmacro %}

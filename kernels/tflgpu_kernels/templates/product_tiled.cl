@@ -1,0 +1,90 @@
+{# Two stages of local memory: while one is multiplied, the next is fetched into registers.
+   A work-item's outputs are 4×4 blocks spread across the tile, so that local reads do not conflict. #}
+{% extends "kernel.cl" %}
+{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image %}
+{% block body %}
+{% set items = tiling.work_group %}
+{% set across = tiling.filters // tiling.item_filters %}
+{% set down = tiling.pixels // tiling.item_pixels %}
+{% set quads, vectors = tiling.step // 4, tiling.filters // 4 %}
+{% set x_fetches = -(-tiling.pixels * quads // items) %}
+{% set w_fetches = -(-tiling.step * vectors // items) %}
+{% set row_blocks, col_blocks = tiling.item_pixels // 4, tiling.item_filters // 4 %}
+{% set stages = -(-op.depth // tiling.step) %}
+  __local float4 x_tile[2][{{ tiling.step }}][{{ tiling.pixels // 4 + 1 }}];
+  __local float4 w_tile[2][{{ tiling.step }}][{{ vectors }}];
+{{ locate_work_group(op, groups_across, groups_down) -}}
+  const uint item = get_local_id(0);
+  const int x_k = item % {{ quads }} * 4, x_pixel = item / {{ quads }};
+  const int w_k = item / {{ vectors }}, w_vector = item % {{ vectors }};
+  const int my_across = item % {{ across }}, my_down = item / {{ across }};
+  weights += MIN(group_across * {{ tiling.filters }} + w_vector * 4, {{ op.filters - 4 }});
+{% for i in range(x_fetches) %}
+{{ locate_pixel(op, i, "group_down * %d + x_pixel + %d" % (tiling.pixels, i * items // quads)) -}}
+  float4 x_next{{ i }};
+{% endfor %}
+{% for i in range(w_fetches) %}
+  float4 w_next{{ i }};
+{% endfor %}
+{% for i in range(tiling.item_pixels) %}
+  float4 {% for j in range(col_blocks) %}acc{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
+
+{% endfor %}
+
+{% macro fetch(stage) %}
+    const int k = {{ stage }} * {{ tiling.step }} + x_k;
+{{ locate_tap(op, "k") -}}
+{% for i in range(x_fetches) %}
+    x_next{{ i }} = k < {{ op.depth }} && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i) }} : (float4)0;
+{% endfor %}
+{% for i in range(w_fetches) %}
+{% set k = "(%s * %d + w_k + %d)" % (stage, tiling.step, i * items // vectors) %}
+    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ load("weights", "%s * %d" % (k, op.groups * op.filters)) }} : (float4)0;
+{% endfor %}
+{% endmacro %}
+  {
+{{ fetch("0") -}}
+  }
+  #pragma unroll 1
+  for (int stage = 0; stage < {{ stages }}; ++stage) {
+    const int side = stage & 1;
+{% for i in range(x_fetches) %}
+    {{ "if (x_pixel + %d < %d) " % (i * items // quads, tiling.pixels) if tiling.pixels * quads % items else "" }}{
+{% for c in range(4) %}
+      ((__local float *)x_tile[side][x_k + {{ c }}])[x_pixel + {{ i * items // quads }}] = x_next{{ i }}.s{{ c }};
+{% endfor %}
+    }
+{% endfor %}
+{% for i in range(w_fetches) %}
+    {{ "if (w_k + %d < %d) " % (i * items // vectors, tiling.step) if tiling.step * vectors % items else "" -}}
+    w_tile[side][w_k + {{ i * items // vectors }}][w_vector] = w_next{{ i }};
+{% endfor %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+{{ fetch("(stage + 1)") -}}
+    #pragma unroll
+    for (int c = 0; c < {{ tiling.step }}; ++c) {
+{% for j in range(col_blocks) %}
+      const float4 w{{ j }} = w_tile[side][c][my_across + {{ j * across }}];
+{% endfor %}
+{% for b in range(row_blocks) %}
+      const float4 x{{ b }} = x_tile[side][c][my_down + {{ b * down }}];
+{% for i in range(4) %}
+{% for j in range(col_blocks) %}
+      acc{{ b * 4 + i }}_{{ j }} += x{{ b }}.s{{ i }} * w{{ j }};
+{% endfor %}
+{% endfor %}
+{% endfor %}
+    }
+  }
+
+  const int first_pixel = group_down * {{ tiling.pixels }} + my_down * 4;
+  const int first_filter = group_across * {{ tiling.filters }} + my_across * 4;
+{% for i in range(tiling.item_pixels) %}
+{% for j in range(col_blocks) %}
+{% set pixel = "first_pixel + %d" % (i // 4 * down * 4 + i % 4) %}
+{% set filter = "first_filter + %d" % (j * across * 4) %}
+  if ({{ pixel }} < {{ op.pixels }} && {{ filter }} < {{ op.filters }})
+    {{ finish("first_row + " + pixel, "first_col + " + filter, "acc%d_%d" % (i, j)) }}
+{% endfor %}
+{% endfor %}
+{% endblock %}

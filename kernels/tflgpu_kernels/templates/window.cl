@@ -1,0 +1,58 @@
+{# Depthwise convolution and pooling. A `row` of the grid is a strip of outputs within one line. #}
+{% extends "kernel.cl" %}
+{% from "grid.cl" import each_vector %}
+{% block body %}
+{% set _, height, width, channels = op.image %}
+{% set window = op.window %}
+{% set out_height, out_width = window.output %}
+{% set per_row %}
+    const int line = (uint)row / {{ strips }};
+    const int image = (uint)line / {{ out_height }};
+    const int first = (row - line * {{ strips }}) * {{ strip }};
+    const int ox = MIN(first, {{ out_width - strip }});
+    const int top = (line - image * {{ out_height }}) * {{ window.stride[0] }} - {{ window.before[0] }};
+    const int left = ox * {{ window.stride[1] }} - {{ window.before[1] }};
+{% endset %}
+{% call each_vector(grid, per_row) %}
+{% for output in range(strip) %}
+      {{ vector }} acc{{ output }} = {{ neutral(combiner) }};
+{% endfor %}
+      #pragma unroll {{ window.size[0] if grid.work_group and window.size[0] <= 7 else 1 }}
+      for (int ky = 0; ky < {{ window.size[0] }}; ++ky) {
+        const int iy = top + ky * {{ window.dilation[0] }};
+{% if grid.work_group or not window.leaves(0, height) %}
+{# A branch would keep a GPU from issuing the loads of several lines together. #}
+        const bool inside = {{ "WITHIN(iy, %d)" % height if window.leaves(0, height) else "true" }};
+{% else %}
+        if (!WITHIN(iy, {{ height }})) continue;
+        const bool inside = true;
+{% endif %}
+        for (int kx = 0; kx < {{ window.size[1] }}; kx += {{ unrolled }}) {
+          const int ix = left + kx * {{ window.dilation[1] }};
+          const long at = ((image * {{ height }} + iy) * {{ width }} + ix) * {{ channels }} + col;
+{% if weighted %}
+          const long tap = (ky * {{ window.size[1] }} + kx) * {{ channels }} + col;
+{% for tap in range(unrolled) %}
+          const {{ vector }} w{{ tap }} = {{ load("weights", "tap + %d" % (tap * channels)) }};
+{% endfor %}
+{% endif %}
+          {{ vector }} value;
+{% for column, readers in columns.items() %}
+          value = inside{{ " && WITHIN(ix + %d, %d)" % (column, width) if column in guarded else "" }}
+              ? {{ load("x", "at + %d" % (column * channels)) }} : ({{ vector }})({{ neutral(combiner) }});
+{% for output, tap in readers %}
+{% if weighted %}
+          acc{{ output }} += value * w{{ tap }};
+{% else %}
+          acc{{ output }} = {{ combine(combiner, "acc%d" % output, "value") }};
+{% endif %}
+{% endfor %}
+{% endfor %}
+        }
+      }
+{% for output in range(strip) %}
+      {{ "if (ox == first) " if output < -out_width % strip else "" -}}
+      {{ finish("line * %d + ox + %d" % (out_width, output), "col", "acc%d" % output) }}
+{% endfor %}
+{% endcall %}
+{% endblock %}

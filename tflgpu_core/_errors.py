@@ -1,0 +1,21 @@
+"""The errors that the library raises."""
+
+
+class TflgpuError(Exception):
+    """The base of every error that names its own cause."""
+
+
+class InvalidModelError(TflgpuError):
+    """The file is not a usable TFLite model."""
+
+
+class UsageError(TflgpuError):
+    """An argument, input or configuration is wrong."""
+
+
+class DeviceError(TflgpuError):
+    """There is no such OpenCL device, or it failed."""
+
+
+class InterpreterError(TflgpuError):
+    """LiteRT could not run the ops that were left to it."""

@@ -1,0 +1,3 @@
+"""The IR, its builder, invariants, evaluator and printer. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,136 @@
+"""What each primitive means, in NumPy. Constant folding uses it, and the kernels are tested against it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import assert_never
+
+import numpy as np
+
+from tflgpu_kernels._formula import DType, Map, NDArray, Shape, Step, whole_box
+from tflgpu_kernels._functions import FUNCTIONS
+from tflgpu_kernels._primitives import (
+    Combiner,
+    Concat,
+    Conv,
+    Depthwise,
+    Fused,
+    Gather,
+    MatMul,
+    Pool,
+    Primitive,
+    Reduce,
+    Resample,
+    Window,
+    neutral_element,
+)
+
+_COMBINERS: dict[Combiner, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def evaluate(primitive: Primitive, operands: Sequence[NDArray], dtype: DType) -> NDArray:
+    with np.errstate(all="ignore"):
+        result = _evaluate(primitive, [operand.ravel() for operand in operands])
+        return np.asarray(result, dtype, order="C").reshape(primitive.shape)
+
+
+def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
+    match op:
+        case Map():
+            return _map(op, operands, None)
+        case Fused():
+            head = _evaluate(op.head, operands[: len(op.head.operand_sizes)])
+            return _map(op.tail, operands, head.reshape(op.shape))
+        case Conv():
+            return _conv(op, *operands)
+        case MatMul():
+            return operands[0].reshape(op.batch, op.rows, -1) @ operands[1].reshape(op.batch, -1, op.columns)
+        case Depthwise():
+            taps = _taps(operands[0].reshape(op.image), op.window, 0)
+            products = (tap * row for tap, row in zip(taps, operands[1].reshape(op.window.taps, -1), strict=True))
+            return np.asarray(sum(products))
+        case Pool():
+            taps = _taps(operands[0].reshape(op.image), op.window, neutral_element(op.combiner, operands[0].dtype))
+            return np.asarray(_COMBINERS[op.combiner].reduce(list(taps)))
+        case Resample():
+            return _interpolate(_interpolate(operands[0].reshape(op.image), operands[2], 2), operands[1], 1)
+        case Reduce():
+            return np.asarray(_COMBINERS[op.combiner].reduce(operands[0].reshape(op.outer, op.extent, -1), axis=1))
+        case Gather():
+            indices = operands[1].reshape(op.batch, 1, op.count, 1)
+            valid = (indices >= 0) & (indices < op.extent)
+            x = operands[0].reshape(op.batch, op.outer, op.extent, op.inner)
+            return np.where(valid, np.take_along_axis(x, np.where(valid, indices, 0), axis=2), 0)
+        case Concat():
+            return np.concatenate([part.reshape(op.rows, -1) for part in operands], axis=1)
+        case _:
+            assert_never(op)
+
+
+def _map(op: Map, operands: list[NDArray], head: NDArray | None) -> NDArray:
+    values: list[NDArray] = []
+    for step in op.steps:
+        if step.view is not None:
+            value = _leaf(step, op.shape, operands)
+        elif step.op == "head":
+            assert head is not None
+            value = head
+        elif step.op == "literal":
+            value = np.asarray(step.value)
+        elif step.op == "cast":
+            value = values[step.args[0]]
+        else:
+            value = FUNCTIONS[step.op].numpy(*(values[arg] for arg in step.args))
+        values.append(np.asarray(value).astype(step.dtype, copy=False))
+    return np.broadcast_to(values[-1], op.shape)
+
+
+def _leaf(step: Step, shape: Shape, operands: list[NDArray]) -> NDArray:
+    view = step.view
+    assert view is not None
+    if view.span(shape) is None:
+        return np.zeros(shape, step.dtype)
+    box = view.box or whole_box(shape)
+    extents = tuple(stop - start for start, stop in box)
+    first = view.offset + sum(start * stride for (start, _), stride in zip(box, view.strides, strict=True))
+    if step.op == "load":
+        flat = operands[step.slot]
+        strides = [stride * flat.itemsize for stride in view.strides]
+        inside: NDArray = np.ndarray(extents, flat.dtype, flat, first * flat.itemsize, strides)
+    elif step.op == "index":
+        grids = np.indices(extents, sparse=True)
+        inside = np.asarray(first + sum(grid * stride for grid, stride in zip(grids, view.strides, strict=True)))
+    else:
+        inside = np.ones(extents, step.dtype)
+    if view.box is None:
+        return inside
+    result = np.zeros(shape, step.dtype)
+    result[tuple(slice(*bounds) for bounds in box)] = inside
+    return result
+
+
+def _taps(image: NDArray, window: Window, outside: float) -> Iterator[NDArray]:
+    """For each tap, what every output reads there."""
+    padded = np.pad(image, [(0, 0), (0, 1), (0, 1), (0, 0)], constant_values=outside)
+    for tap in np.ndindex(*window.size):
+        picks = []
+        for axis, extent in enumerate(image.shape[1:3]):
+            positions = window.position(axis, 0, tap[axis]) + np.arange(window.output[axis]) * window.stride[axis]
+            picks.append(np.where((positions >= 0) & (positions < extent), positions, extent))
+        yield padded[:, picks[0][:, None], picks[1]]
+
+
+def _conv(op: Conv, image: NDArray, weights: NDArray) -> NDArray:
+    channels = op.image[3] // op.groups
+    by_tap = weights.reshape(op.window.taps, channels, op.groups, -1).transpose(0, 2, 1, 3)
+    taps = _taps(image.reshape(op.image), op.window, 0)
+    products = (
+        tap.reshape(-1, op.groups, channels).swapaxes(0, 1) @ matrix for tap, matrix in zip(taps, by_tap, strict=True)
+    )
+    return np.asarray(sum(products)).swapaxes(0, 1)
+
+
+def _interpolate(image: NDArray, positions: NDArray, axis: int) -> NDArray:
+    positions = np.clip(positions, 0, image.shape[axis] - 1)
+    low, high = (image.take(side(positions).astype(np.intp), axis) for side in (np.floor, np.ceil))
+    return np.asarray(low + (high - low) * (positions % 1).reshape(-1, *[1] * (3 - axis)))

@@ -1,0 +1,64 @@
+"""Legal IR, as an executable check. A graph that passes makes no kernel leave its buffers."""
+
+from __future__ import annotations
+
+import math
+
+from tflgpu_core._errors import TflgpuError
+from tflgpu_core.graph._ir import Graph, Node
+from tflgpu_kernels._formula import Map
+from tflgpu_kernels._primitives import MAX_OPERANDS, Fused
+
+
+def check_graph(graph: Graph, after: str) -> None:
+    """`after` names the step that made the graph, for the error."""
+
+    def fail(fault: str) -> TflgpuError:
+        return TflgpuError(f"internal error: after {after}, {fault}")
+
+    defined = set(graph.inputs)
+    for node in graph.nodes:
+        if any(value.data is None and value not in defined for value in node.inputs):
+            fault: str | None = "reads a value before it is computed"
+        elif node.output in defined or node.output.data is not None:
+            fault = "assigns a value twice"
+        else:
+            fault = _node_fault(node)
+        if fault:
+            raise fail(f"the {node.kind} node of ops {sorted(node.sources)} {fault}")
+        defined.add(node.output)
+    if any(value.data is None and value not in defined for value in graph.outputs):
+        raise fail("an output is never computed")
+
+
+def _node_fault(node: Node) -> str | None:
+    primitive = node.primitive
+    if math.prod(primitive.shape) != node.output.size:
+        return "does not fill its result"
+    if len(node.inputs) > MAX_OPERANDS:
+        return "has too many operands"
+    if isinstance(primitive, Map):
+        return _formula_fault(primitive, node)
+    head = primitive.head if isinstance(primitive, Fused) else primitive
+    if head.operand_sizes != tuple(value.size for value in node.inputs[: len(head.operand_sizes)]):
+        return "has operands of the wrong size"
+    if not isinstance(primitive, Fused):
+        return None
+    if math.prod(head.shape) != node.output.size or head.shape[-1] != primitive.tail.shape[-1]:
+        return "has an epilogue of another shape"
+    return _formula_fault(primitive.tail, node)
+
+
+def _formula_fault(formula: Map, node: Node) -> str | None:
+    if formula.dtype != node.output.dtype:
+        return "computes another type than it stores"
+    for position, step in enumerate(formula.steps):
+        if any(arg >= position for arg in step.args):
+            return "uses a step before it is computed"
+        if step.op == "load" and step.view is not None:
+            operand, span = node.inputs[step.slot], step.view.span(formula.shape)
+            if operand.dtype != step.dtype:
+                return "reads an operand as another type"
+            if span is not None and (span[0] < 0 or span[1] >= operand.size):
+                return "reads outside an operand"
+    return None

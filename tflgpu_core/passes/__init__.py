@@ -1,0 +1,3 @@
+"""Graph transformations, one per file. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,21 @@
+"""f(constants) = a constant"""
+
+from __future__ import annotations
+
+from tflgpu_core.graph._evaluate import evaluate
+from tflgpu_core.graph._ir import Node, Value
+from tflgpu_core.passes._rewrite import Context
+
+# A large fill or broadcast is cheaper to compute in its reader's kernel than to store.
+_ALWAYS_FOLDED = 1 << 16
+_MAX_GROWTH = 16
+
+
+def fold_constants(node: Node, context: Context) -> Value | None:
+    operands = [value.data for value in node.inputs if value.data is not None]
+    if len(operands) < len(node.inputs):
+        return None
+    output = node.output
+    if output.size > max(_ALWAYS_FOLDED, _MAX_GROWTH * sum(operand.size for operand in operands)):
+        return None
+    return Value(output.shape, output.dtype, evaluate(node.primitive, operands, output.dtype))

@@ -1,0 +1,48 @@
+"""map(f, map(g, x)) = map(f ∘ g, x), for arithmetic and index maps alike"""
+
+from __future__ import annotations
+
+import math
+
+from tflgpu_core.graph._compose import read_through
+from tflgpu_core.graph._ir import Node
+from tflgpu_core.passes._rewrite import Context
+from tflgpu_core.passes._splice import loads_of, splice
+from tflgpu_kernels._formula import Map, Step, View, whole_box
+
+
+def fuse_maps(node: Node, context: Context) -> Node | None:
+    if not isinstance(node.primitive, Map):
+        return None
+    for value in node.inputs:
+        producer = context.producer(value)
+        if producer is not None and (fused := _inline(node, node.primitive, producer, context)):
+            return fused
+    return None
+
+
+def _inline(node: Node, outer: Map, producer: Node, context: Context) -> Node | None:
+    inner = producer.primitive
+    if not isinstance(inner, Map):
+        return None
+    views = {i: view for i in loads_of(outer, node.inputs, producer.output) if (view := outer.steps[i].view)}
+    points = sum(math.prod(high - low for low, high in view.box or whole_box(outer.shape)) for view in views.values())
+    only_moves = len(inner.steps) == 1
+    if not only_moves and (points > producer.output.size or not context.has_one_reader(producer.output)):
+        return None  # Arithmetic would be repeated.
+    replacements: dict[int, tuple[Step, ...]] = {}
+    for position, view in views.items():
+        steps = read_through(inner, view, outer.shape)
+        if steps is None:
+            return _inline_at_inner_shape(node, outer, inner, producer, context)
+        replacements[position] = steps
+    spliced = splice(outer, node.inputs, replacements, producer.inputs)
+    return None if spliced is None else Node(*spliced, node.output, node.sources | producer.sources)
+
+
+def _inline_at_inner_shape(node: Node, outer: Map, inner: Map, producer: Node, context: Context) -> Node | None:
+    """A reshape that merges axes lies between the two: restate the reader over the axes before it."""
+    if outer.shape == inner.shape or node.output.size != producer.output.size:
+        return None
+    steps = read_through(outer, View.contiguous(inner.shape), inner.shape)
+    return None if steps is None else _inline(node, Map(inner.shape, steps), producer, context)

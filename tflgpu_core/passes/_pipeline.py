@@ -1,0 +1,43 @@
+"""The passes in their order, with the invariants checked after each."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tflgpu_core.graph._invariants import check_graph
+from tflgpu_core.graph._ir import Graph
+from tflgpu_core.passes._attach_epilogues import attach_epilogues
+from tflgpu_core.passes._drop_copies import drop_copies
+from tflgpu_core.passes._fold_constants import fold_constants
+from tflgpu_core.passes._fold_padding import fold_padding
+from tflgpu_core.passes._fuse_maps import fuse_maps
+from tflgpu_core.passes._rewrite import Rewrite, apply_rewrite
+
+# Padding is folded before fusion can merge it with the arithmetic in front of it.
+_PASSES: tuple[Rewrite, ...] = (fold_constants, fold_padding, fuse_maps, drop_copies, attach_epilogues)
+PASS_NAMES = tuple(rewrite.__name__ for rewrite in _PASSES)
+
+
+@dataclass(frozen=True)
+class PassReport:
+    name: str
+    rewrites: int
+    nodes_before: int
+    nodes_after: int
+    seconds: float
+
+
+def run_passes(graph: Graph, disabled: Collection[str] = ()) -> tuple[Graph, list[PassReport]]:
+    check_graph(graph, after="lowering")
+    reports = []
+    for name, rewrite in zip(PASS_NAMES, _PASSES, strict=True):
+        if name in disabled:
+            continue
+        started, before = time.perf_counter(), len(graph.nodes)
+        graph, rewrites = apply_rewrite(graph, rewrite)
+        if rewrites:
+            check_graph(graph, after=f"the pass {name}")
+        reports.append(PassReport(name, rewrites, before, len(graph.nodes), time.perf_counter() - started))
+    return graph, reports

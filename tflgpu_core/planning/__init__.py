@@ -1,0 +1,3 @@
+"""Decides where each op runs, and lowers each partition. Private."""
+
+__all__: list[str] = []

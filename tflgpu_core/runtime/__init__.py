@@ -1,0 +1,3 @@
+"""Devices, the memory plan and execution. Private."""
+
+__all__: list[str] = []

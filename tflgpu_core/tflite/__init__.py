@@ -1,0 +1,3 @@
+"""Reads, checks and writes .tflite files. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Inputs, CPU references and comparison. Private."""
+
+__all__: list[str] = []
