@@ -1,0 +1,42 @@
+"""Fixtures for every test. TFLGPU_TEST_DEVICE picks the OpenCL device, as `--device` does."""
+
+import os
+
+import numpy as np
+import pytest
+
+from models import ModelBuilder
+from tflgpu_core.runtime._devices import choose_device
+
+
+@pytest.fixture(scope="session")
+def device():
+    return choose_device(os.environ.get("TFLGPU_TEST_DEVICE"))
+
+
+@pytest.fixture(scope="session", params=["cpu", "gpu"])
+def schedule(request):
+    """Either schedule runs on any device."""
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def m():
+    """An empty model to build on."""
+    return ModelBuilder()
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """The bytes of a convolution, a residual add and a mean: float32[1,8,8,3] to float32[1,3]."""
+    m = ModelBuilder()
+    x = m.input((1, 8, 8, 3), name="image")
+    y = m.op(
+        "CONV_2D", x, m.random((3, 3, 3, 3)), m.random((3,)), shape=x.shape, fused_activation_function="RELU"
+    )
+    return m.build(m.op("MEAN", m.op("ADD", x, y, shape=x.shape), [1, 2], shape=(1, 3)))
