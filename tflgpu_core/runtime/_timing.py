@@ -1,0 +1,48 @@
+"""Times several runners fairly on a machine whose speed drifts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+_ROUNDS = 5
+# A thread pool spins for a while after its turn, which slows the start of the next runner's.
+_SETTLING_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    p90_ms: float
+    min_ms: float
+    iqr_ms: float
+    runs: int
+
+
+def time_alternating(runners: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, Timing]:
+    """Gives the runners equal turns for about `seconds` in all, and times each at least five times."""
+    samples: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(_ROUNDS):
+        for name, run in runners.items():
+            turn = seconds / (_ROUNDS * len(runners))
+            _repeat(run, turn * _SETTLING_SHARE)
+            samples[name] += _repeat(run, turn * (1 - _SETTLING_SHARE))
+    return {name: _summarize(durations) for name, durations in samples.items()}
+
+
+def _repeat(run: Callable[[], object], seconds: float) -> list[float]:
+    durations: list[float] = []
+    deadline = perf_counter() + seconds
+    while not durations or perf_counter() < deadline:
+        start = perf_counter()
+        run()
+        durations.append(perf_counter() - start)
+    return durations
+
+
+def _summarize(durations: list[float]) -> Timing:
+    least, lower, median, upper, p90 = (1e3 * np.percentile(durations, [0, 25, 50, 75, 90])).tolist()
+    return Timing(median, p90, least, upper - lower, len(durations))
