@@ -1,0 +1,6 @@
+"""Compiles .tflite models to OpenCL and runs them. The names in `__all__` are public; all else is private."""
+
+from tflgpu_core._api import compile_model
+from tflgpu_core._errors import TflgpuError
+
+__all__ = ["TflgpuError", "compile_model"]

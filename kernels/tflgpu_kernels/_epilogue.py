@@ -33,7 +33,9 @@ class Epilogue:
 
     def statements(self, result: DType) -> list[str]:
         steps = self.tail.steps
-        lines = [f"const {self._type(step.dtype)} v{i} = {self._value(step)};" for i, step in enumerate(steps)]
+        lines = [
+            f"const {self._type(step.dtype)} v{i} = {self._value(step)};" for i, step in enumerate(steps)
+        ]
         width = self.tail.shape[-1]
         aligned = self.aligned and width % self.lanes == 0
         store = _c.store("out", f"row * {width} + col", f"v{len(steps) - 1}", result, self.lanes, aligned)
@@ -68,7 +70,10 @@ class Epilogue:
 
     def _boolean(self, comparison: str, compared: DType) -> str:
         """A true comparison is 1 for scalars, but -1 at the operands' width for vectors."""
-        return _c.convert(f"({comparison})", "long" if compared.itemsize == 8 else "int", "int", self.lanes) + " & 1"
+        return (
+            _c.convert(f"({comparison})", "long" if compared.itemsize == 8 else "int", "int", self.lanes)
+            + " & 1"
+        )
 
     def _wrapped(self, text: str, dtype: DType) -> str:
         """Narrow integers are computed as ints, and overflow as their own type would."""
@@ -101,7 +106,9 @@ class Epilogue:
     def _unguarded(self, step: Step, view: View) -> str:
         stride = view.strides[-1]
         if step.op == "load" and stride == 1:
-            aligned = self.aligned and all(term % self.lanes == 0 for term in (view.offset, *view.strides[:-1]))
+            aligned = self.aligned and all(
+                term % self.lanes == 0 for term in (view.offset, *view.strides[:-1])
+            )
             dtype = self.operands[step.slot].dtype
             return _c.load(f"in{step.slot}", self._address(view, 0), dtype, self.lanes, aligned)
         lanes = range(self.lanes if stride else 1)
@@ -119,7 +126,9 @@ class Epilogue:
         rows = Map(self.tail.shape[:-1], (Step("index", BOOL, view=View(0, view.strides[:-1])),)).coalesced()
         merged = rows.steps[0].view
         assert merged is not None
-        terms = [_scaled(_coordinate(rows.shape, axis), step) for axis, step in enumerate(merged.strides) if step]
+        terms = [
+            _scaled(_coordinate(rows.shape, axis), step) for axis, step in enumerate(merged.strides) if step
+        ]
         if view.strides[-1]:
             terms.append(_scaled("col", view.strides[-1]))
         offset = view.offset + lane * view.strides[-1]

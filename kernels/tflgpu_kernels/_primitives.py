@@ -50,7 +50,9 @@ class Window:
 
     def leaves(self, axis: int, extent: int) -> bool:
         """Whether any tap falls outside an input of that extent."""
-        return self.before[axis] > 0 or self.position(axis, self.output[axis] - 1, self.size[axis] - 1) >= extent
+        return (
+            self.before[axis] > 0 or self.position(axis, self.output[axis] - 1, self.size[axis] - 1) >= extent
+        )
 
 
 @dataclass(frozen=True)

@@ -52,4 +52,6 @@ def as_product(primitive: Conv | MatMul) -> Product:
     if window == Window((1, 1), (height, width)):
         images, height, width = 1, 1, images * height * width
         window = Window((1, 1), (1, width))
-    return Product("conv", images, height, width, window, groups, channels // groups, primitive.filters // groups, False)
+    return Product(
+        "conv", images, height, width, window, groups, channels // groups, primitive.filters // groups, False
+    )

@@ -57,9 +57,16 @@ def can_tile(product: Product, tiling: Tiled, target: Target) -> bool:
 def choose_tiling(product: Product, target: Target) -> Direct | Tiled:
     problems = product.weight_sets * product.groups
     for tiling in _TILINGS:
-        groups = problems * ceil_div(product.pixels, tiling.pixels) * ceil_div(product.filters, tiling.filters)
+        groups = (
+            problems * ceil_div(product.pixels, tiling.pixels) * ceil_div(product.filters, tiling.filters)
+        )
         filled = problems * product.pixels * product.filters / (groups * tiling.pixels * tiling.filters)
-        if can_tile(product, tiling, target) and groups >= target.compute_units and filled > 0.7 and product.depth >= 64:
+        if (
+            can_tile(product, tiling, target)
+            and groups >= target.compute_units
+            and filled > 0.7
+            and product.depth >= 64
+        ):
             return tiling
     vectors = product.filters // choose_lanes(product.filters, target)
     steps = product.depth // math.gcd(product.channels, 4)

@@ -23,7 +23,15 @@ def _on_cpu(primitive: Reduce, site: Site) -> Kernel:
     along = choose_lanes(primitive.extent, site.target) if primitive.inner == 1 else 1
     chains = min(4, primitive.extent // along)
     return render(
-        "reduce", "reduce_cpu.cl", site, grid.launch, {"x": 0}, grid=grid, op=primitive, along=along, chains=chains
+        "reduce",
+        "reduce_cpu.cl",
+        site,
+        grid.launch,
+        {"x": 0},
+        grid=grid,
+        op=primitive,
+        along=along,
+        chains=chains,
     )
 
 
@@ -35,10 +43,14 @@ def _on_gpu(primitive: Reduce, site: Site) -> Kernel:
     work_group = floor_power_of_two(min(_GPU_WORK_GROUP, target.max_work_group))
     # Split each sum until the chip is full. A thin row needs a warp's worth anyway, to read coalesced.
     wanted = max(ceil_div(_GPU_ITEMS_PER_UNIT * target.compute_units, outputs), 32 // vectors)
-    splits = min(work_group, ceil_power_of_two(wanted), floor_power_of_two(primitive.extent // _GPU_MIN_TERMS_PER_ITEM))
+    splits = min(
+        work_group, ceil_power_of_two(wanted), floor_power_of_two(primitive.extent // _GPU_MIN_TERMS_PER_ITEM)
+    )
     across = min(work_group // splits, ceil_power_of_two(vectors))
     down = work_group // splits // across
     groups_across = ceil_div(vectors, across)
     groups = groups_across * ceil_div(primitive.outer, down)
     launch = Launch((groups * across, splits, down), (across, splits, down), lanes, aligned=True)
-    return render("reduce", "reduce_gpu.cl", site, launch, {"x": 0}, op=primitive, groups_across=groups_across)
+    return render(
+        "reduce", "reduce_gpu.cl", site, launch, {"x": 0}, op=primitive, groups_across=groups_across
+    )

@@ -47,12 +47,20 @@ def render(
     }
     computed = dtypes[next(iter(pointers))] if pointers else site.tail.dtype
 
-    def load(pointer: str, address: object, lanes: int = launch.lanes, aligned: bool = launch.aligned, via: str = "") -> str:
+    def load(
+        pointer: str,
+        address: object,
+        lanes: int = launch.lanes,
+        aligned: bool = launch.aligned,
+        via: str = "",
+    ) -> str:
         """`via` names another pointer into the same buffer."""
         return _c.load(via or pointer, str(address), dtypes[pointer], lanes, aligned)
 
     def finish(row: str, col: str, head: str | None = None) -> str:
-        return f"{NAME}_finish({', '.join([*epilogue.pointers, 'out', row, col, *([head] if head else [])])});"
+        return (
+            f"{NAME}_finish({', '.join([*epilogue.pointers, 'out', row, col, *([head] if head else [])])});"
+        )
 
     source = _TEMPLATES.get_template(template).render(
         name=NAME,

@@ -13,7 +13,16 @@ from tflgpu_core.graph._evaluate import evaluate
 from tflgpu_core.graph._expr import Array, Call, Expr, Iota, Literal, broadcast_shapes
 from tflgpu_core.graph._ir import Graph, Node, Value
 from tflgpu_kernels._formula import BOOL, DType, Map, NDArray, Shape, Step, StepList, View, row_major_strides
-from tflgpu_kernels._primitives import MAX_OPERANDS, Combiner, Concat, Gather, MatMul, Primitive, Reduce, neutral_element
+from tflgpu_kernels._primitives import (
+    MAX_OPERANDS,
+    Combiner,
+    Concat,
+    Gather,
+    MatMul,
+    Primitive,
+    Reduce,
+    neutral_element,
+)
 
 # Kernels address with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
@@ -58,7 +67,9 @@ class Builder:
     def graph(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Graph:
         """The nodes that the outputs need."""
         results = tuple(array.value for array in outputs)
-        return Graph(tuple(array.value for array in inputs), tuple(self._ancestors(results, skip={})), results)
+        return Graph(
+            tuple(array.value for array in inputs), tuple(self._ancestors(results, skip={})), results
+        )
 
     def _ancestors(self, values: Sequence[Value], skip: dict[Value, NDArray]) -> list[Node]:
         found: set[int] = set()
@@ -86,7 +97,9 @@ class Builder:
         if all(map(self.is_static, operands)):
             self._static.add(output)
         self._positions[output] = len(self._nodes)
-        self._nodes.append(Node(primitive, tuple(item.value for item in operands), output, frozenset([self.source])))
+        self._nodes.append(
+            Node(primitive, tuple(item.value for item in operands), output, frozenset([self.source]))
+        )
         return Array(shape, dtype, output)
 
     def compute(self, expr: Expr, shape: Shape | None = None) -> Array:
@@ -139,13 +152,17 @@ class Builder:
         if sorted(order) != list(range(x.rank)):
             raise InvalidModelError(f"{list(order)} is not a permutation of {x.rank} axes")
         strides = row_major_strides(x.shape)
-        return self.strided(x, tuple(x.shape[axis] for axis in order), View(0, tuple(strides[axis] for axis in order)))
+        return self.strided(
+            x, tuple(x.shape[axis] for axis in order), View(0, tuple(strides[axis] for axis in order))
+        )
 
     def slice(self, x: Array, ranges: Sequence[range]) -> Array:
         """Takes the positions of one range along each axis."""
         for picked, extent in zip(ranges, x.shape, strict=True):
             if picked and not (0 <= picked[0] < extent and 0 <= picked[-1] < extent):
-                raise InvalidModelError(f"positions {picked[0]} to {picked[-1]} lie outside an axis of {extent}")
+                raise InvalidModelError(
+                    f"positions {picked[0]} to {picked[-1]} lie outside an axis of {extent}"
+                )
         axes = list(zip(ranges, row_major_strides(x.shape), strict=True))
         view = View(
             sum(picked.start * stride for picked, stride in axes),
@@ -154,11 +171,15 @@ class Builder:
         return self.strided(x, tuple(map(len, ranges)), view)
 
     def slice_axis(self, x: Array, axis: int, picked: range) -> Array:
-        return self.slice(x, [picked if other == axis else range(extent) for other, extent in enumerate(x.shape)])
+        return self.slice(
+            x, [picked if other == axis else range(extent) for other, extent in enumerate(x.shape)]
+        )
 
     def pad(self, x: Array, widths: Sequence[tuple[int, int]], fill: Array | None = None) -> Array:
         """Pads with zeros or with a scalar. A negative width crops."""
-        shape = tuple(before + extent + after for extent, (before, after) in zip(x.shape, widths, strict=True))
+        shape = tuple(
+            before + extent + after for extent, (before, after) in zip(x.shape, widths, strict=True)
+        )
         strides = row_major_strides(x.shape)
         box = tuple(
             (min(max(before, 0), extent), max(min(extent - after, extent), 0))
@@ -181,7 +202,12 @@ class Builder:
         first = parts[0]
         before, after = first.shape[:axis], first.shape[axis + 1 :]
         for part in parts:
-            if (part.rank, part.shape[:axis], part.shape[axis + 1 :], part.dtype) != (first.rank, before, after, first.dtype):
+            if (part.rank, part.shape[:axis], part.shape[axis + 1 :], part.dtype) != (
+                first.rank,
+                before,
+                after,
+                first.dtype,
+            ):
                 raise InvalidModelError(
                     f"cannot join {first.dtype}{list(first.shape)} and {part.dtype}{list(part.shape)} on axis {axis}"
                 )
@@ -191,16 +217,31 @@ class Builder:
             return parts[0]
         if len(parts) > MAX_OPERANDS:
             starts = range(0, len(parts), MAX_OPERANDS)
-            return self.concat([self.concat(parts[start : start + MAX_OPERANDS], axis) for start in starts], axis)
+            return self.concat(
+                [self.concat(parts[start : start + MAX_OPERANDS], axis) for start in starts], axis
+            )
         rows = math.prod(before)
-        return self.emit(Concat(rows, tuple(part.size // rows for part in parts)), parts, first.dtype).reshape(*shape)
+        return self.emit(
+            Concat(rows, tuple(part.size // rows for part in parts)), parts, first.dtype
+        ).reshape(*shape)
 
     def gather(self, x: Array, indices: Array, axis: int, batch_axes: int = 0) -> Array:
         """Replaces an axis by the shape of `indices`. The first `batch_axes` axes of both correspond."""
-        if indices.dtype.kind != "i" or batch_axes > axis or x.shape[:batch_axes] != indices.shape[:batch_axes]:
+        if (
+            indices.dtype.kind != "i"
+            or batch_axes > axis
+            or x.shape[:batch_axes] != indices.shape[:batch_axes]
+        ):
             raise InvalidModelError(f"cannot index {list(x.shape)} by {indices.dtype}{list(indices.shape)}")
-        batch, outer, inner, picks = x.shape[:batch_axes], x.shape[batch_axes:axis], x.shape[axis + 1 :], indices.shape[batch_axes:]
-        primitive = Gather(math.prod(batch), math.prod(outer), x.shape[axis], math.prod(inner), math.prod(picks))
+        batch, outer, inner, picks = (
+            x.shape[:batch_axes],
+            x.shape[batch_axes:axis],
+            x.shape[axis + 1 :],
+            indices.shape[batch_axes:],
+        )
+        primitive = Gather(
+            math.prod(batch), math.prod(outer), x.shape[axis], math.prod(inner), math.prod(picks)
+        )
         return self.emit(primitive, [x, indices], x.dtype).reshape(*batch, *outer, *picks, *inner)
 
     def reduce(self, combiner: Combiner, expr: Expr, axes: Sequence[int]) -> Array:
@@ -214,11 +255,16 @@ class Builder:
             start = stop = next(axis for axis, extent in enumerate(x.shape) if extent != shape[axis])
             while stop < x.rank and shape[stop] == 1:
                 stop += 1
-            outer, extent, inner = (math.prod(part) for part in (x.shape[:start], x.shape[start:stop], x.shape[stop:]))
+            outer, extent, inner = (
+                math.prod(part) for part in (x.shape[:start], x.shape[start:stop], x.shape[stop:])
+            )
             reduced = (*shape[:stop], *x.shape[stop:])
             if extent > _LONG_REDUCTION:
                 parts = next(count for count in range(math.isqrt(extent) // 2, 0, -1) if extent % count == 0)
-                x, extent = self.emit(Reduce(outer * parts, extent // parts, inner, combiner), [x], x.dtype), parts
+                x, extent = (
+                    self.emit(Reduce(outer * parts, extent // parts, inner, combiner), [x], x.dtype),
+                    parts,
+                )
             if extent > 1:
                 x = self.emit(Reduce(outer, extent, inner, combiner), [x], x.dtype)
             x = x.reshape(*reduced)
@@ -234,10 +280,15 @@ class Builder:
             primitive = MatMul(1, math.prod(batch) * rows, depth, columns)
         else:
             primitive = MatMul(math.prod(batch), rows, depth, columns)
-            left, right = self.compute(left, (*batch, rows, depth)), self.compute(right, (*batch, depth, columns))
+            left, right = (
+                self.compute(left, (*batch, rows, depth)),
+                self.compute(right, (*batch, depth, columns)),
+            )
         return self.emit(primitive, [left, right], left.dtype).reshape(*batch, rows, columns)
 
 
 def _broadcast_view(shape: Shape, rank: int) -> View:
-    strides = (0 if extent == 1 else stride for extent, stride in zip(shape, row_major_strides(shape), strict=True))
+    strides = (
+        0 if extent == 1 else stride for extent, stride in zip(shape, row_major_strides(shape), strict=True)
+    )
     return View(0, (*(0,) * (rank - len(shape)), *strides))

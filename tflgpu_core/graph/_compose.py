@@ -26,7 +26,9 @@ def read_through(inner: Map, view: View, shape: Shape) -> tuple[Step, ...] | Non
             if narrowed is None:
                 return None
             strides = tuple(_dot(move, step.view.strides) for move in moves)
-            offset = step.view.offset + _dot(corner, step.view.strides) - _dot([low for low, _ in box], strides)
+            offset = (
+                step.view.offset + _dot(corner, step.view.strides) - _dot([low for low, _ in box], strides)
+            )
             if narrowed == whole_box(shape):
                 step = step._replace(view=View(offset, strides))
             elif any(low >= high for low, high in narrowed):
@@ -39,7 +41,12 @@ def read_through(inner: Map, view: View, shape: Shape) -> tuple[Step, ...] | Non
     # Outside the box the load gave zero, which the formula need not.
     count = len(steps)
     inside = Step("inside", BOOL, view=View(0, (0,) * len(shape), box))
-    return (*steps, inside, Step("literal", inner.dtype), Step("select", inner.dtype, (count, count - 1, count + 1)))
+    return (
+        *steps,
+        inside,
+        Step("literal", inner.dtype),
+        Step("select", inner.dtype, (count, count - 1, count + 1)),
+    )
 
 
 def _dot(left: Sequence[int], right: Sequence[int]) -> int:

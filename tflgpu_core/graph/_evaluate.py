@@ -25,7 +25,12 @@ from tflgpu_kernels._primitives import (
     neutral_element,
 )
 
-_COMBINERS: dict[Combiner, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_COMBINERS: dict[Combiner, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 
 
 def evaluate(primitive: Primitive, operands: Sequence[NDArray], dtype: DType) -> NDArray:
@@ -47,15 +52,21 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
             return operands[0].reshape(op.batch, op.rows, -1) @ operands[1].reshape(op.batch, -1, op.columns)
         case Depthwise():
             taps = _taps(operands[0].reshape(op.image), op.window, 0)
-            products = (tap * row for tap, row in zip(taps, operands[1].reshape(op.window.taps, -1), strict=True))
+            products = (
+                tap * row for tap, row in zip(taps, operands[1].reshape(op.window.taps, -1), strict=True)
+            )
             return np.asarray(sum(products))
         case Pool():
-            taps = _taps(operands[0].reshape(op.image), op.window, neutral_element(op.combiner, operands[0].dtype))
+            taps = _taps(
+                operands[0].reshape(op.image), op.window, neutral_element(op.combiner, operands[0].dtype)
+            )
             return np.asarray(_COMBINERS[op.combiner].reduce(list(taps)))
         case Resample():
             return _interpolate(_interpolate(operands[0].reshape(op.image), operands[2], 2), operands[1], 1)
         case Reduce():
-            return np.asarray(_COMBINERS[op.combiner].reduce(operands[0].reshape(op.outer, op.extent, -1), axis=1))
+            return np.asarray(
+                _COMBINERS[op.combiner].reduce(operands[0].reshape(op.outer, op.extent, -1), axis=1)
+            )
         case Gather():
             indices = operands[1].reshape(op.batch, 1, op.count, 1)
             valid = (indices >= 0) & (indices < op.extent)
@@ -99,7 +110,9 @@ def _leaf(step: Step, shape: Shape, operands: list[NDArray]) -> NDArray:
         inside: NDArray = np.ndarray(extents, flat.dtype, flat, first * flat.itemsize, strides)
     elif step.op == "index":
         grids = np.indices(extents, sparse=True)
-        inside = np.asarray(first + sum(grid * stride for grid, stride in zip(grids, view.strides, strict=True)))
+        inside = np.asarray(
+            first + sum(grid * stride for grid, stride in zip(grids, view.strides, strict=True))
+        )
     else:
         inside = np.ones(extents, step.dtype)
     if view.box is None:
@@ -115,7 +128,9 @@ def _taps(image: NDArray, window: Window, outside: float) -> Iterator[NDArray]:
     for tap in np.ndindex(*window.size):
         picks = []
         for axis, extent in enumerate(image.shape[1:3]):
-            positions = window.position(axis, 0, tap[axis]) + np.arange(window.output[axis]) * window.stride[axis]
+            positions = (
+                window.position(axis, 0, tap[axis]) + np.arange(window.output[axis]) * window.stride[axis]
+            )
             picks.append(np.where((positions >= 0) & (positions < extent), positions, extent))
         yield padded[:, picks[0][:, None], picks[1]]
 
@@ -125,7 +140,8 @@ def _conv(op: Conv, image: NDArray, weights: NDArray) -> NDArray:
     by_tap = weights.reshape(op.window.taps, channels, op.groups, -1).transpose(0, 2, 1, 3)
     taps = _taps(image.reshape(op.image), op.window, 0)
     products = (
-        tap.reshape(-1, op.groups, channels).swapaxes(0, 1) @ matrix for tap, matrix in zip(taps, by_tap, strict=True)
+        tap.reshape(-1, op.groups, channels).swapaxes(0, 1) @ matrix
+        for tap, matrix in zip(taps, by_tap, strict=True)
     )
     return np.asarray(sum(products)).swapaxes(0, 1)
 

@@ -31,7 +31,9 @@ class Node:
 
     @property
     def kind(self) -> str:
-        return type(self.primitive.head if isinstance(self.primitive, Fused) else self.primitive).__name__.lower()
+        return type(
+            self.primitive.head if isinstance(self.primitive, Fused) else self.primitive
+        ).__name__.lower()
 
 
 @dataclass(frozen=True)

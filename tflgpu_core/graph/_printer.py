@@ -20,11 +20,17 @@ def format_graph(graph: Graph) -> str:
     for node in graph.nodes:
         primitive = node.primitive
         operands = [name(value) for value in node.inputs]
-        head, formula = (primitive.head, primitive.tail) if isinstance(primitive, Fused) else (primitive, primitive)
-        title = "Map" if isinstance(head, Map) else f"{head}({', '.join(operands[: len(head.operand_sizes)])})"
+        head, formula = (
+            (primitive.head, primitive.tail) if isinstance(primitive, Fused) else (primitive, primitive)
+        )
+        title = (
+            "Map" if isinstance(head, Map) else f"{head}({', '.join(operands[: len(head.operand_sizes)])})"
+        )
         lines.append(f"{typed(node.output)} = {title}  # ops {sorted(node.sources)}")
         if isinstance(formula, Map):
-            lines += (f"    v{i} = {_step(step, formula.shape, operands)}" for i, step in enumerate(formula.steps))
+            lines += (
+                f"    v{i} = {_step(step, formula.shape, operands)}" for i, step in enumerate(formula.steps)
+            )
     lines += (f"output {typed(value)}" for value in graph.outputs)
     return "\n".join(lines) + "\n"
 

@@ -30,7 +30,11 @@ def _attach(node: Node, formula: Map, producer: Node) -> Node | None:
     if not all((view := formula.steps[i].view) and view.is_contiguous(formula.shape) for i in positions):
         return None  # It reads the head's result at other points than its own.
     head = primitive.head if isinstance(primitive, Fused) else primitive
-    earlier = primitive.tail if isinstance(primitive, Fused) else Map(head.shape, (Step("head", producer.output.dtype),))
+    earlier = (
+        primitive.tail
+        if isinstance(primitive, Fused)
+        else Map(head.shape, (Step("head", producer.output.dtype),))
+    )
     for shape in (earlier.shape, formula.shape):
         if shape[-1:] != head.shape[-1:]:
             continue
@@ -38,7 +42,9 @@ def _attach(node: Node, formula: Map, producer: Node) -> Node | None:
         if inner is None or outer is None:
             continue
         leading = producer.inputs[: len(head.operand_sizes)]
-        spliced = splice(Map(shape, outer), node.inputs, dict.fromkeys(positions, inner), producer.inputs, leading)
+        spliced = splice(
+            Map(shape, outer), node.inputs, dict.fromkeys(positions, inner), producer.inputs, leading
+        )
         if spliced is not None:
             return Node(Fused(head, spliced[0]), spliced[1], node.output, node.sources | producer.sources)
     return None

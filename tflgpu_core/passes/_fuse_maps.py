@@ -26,7 +26,9 @@ def _inline(node: Node, outer: Map, producer: Node, context: Context) -> Node | 
     if not isinstance(inner, Map):
         return None
     views = {i: view for i in loads_of(outer, node.inputs, producer.output) if (view := outer.steps[i].view)}
-    points = sum(math.prod(high - low for low, high in view.box or whole_box(outer.shape)) for view in views.values())
+    points = sum(
+        math.prod(high - low for low, high in view.box or whole_box(outer.shape)) for view in views.values()
+    )
     only_moves = len(inner.steps) == 1
     if not only_moves and (points > producer.output.size or not context.has_one_reader(producer.output)):
         return None  # Arithmetic would be repeated.
@@ -40,7 +42,9 @@ def _inline(node: Node, outer: Map, producer: Node, context: Context) -> Node | 
     return None if spliced is None else Node(*spliced, node.output, node.sources | producer.sources)
 
 
-def _inline_at_inner_shape(node: Node, outer: Map, inner: Map, producer: Node, context: Context) -> Node | None:
+def _inline_at_inner_shape(
+    node: Node, outer: Map, inner: Map, producer: Node, context: Context
+) -> Node | None:
     """A reshape that merges axes lies between the two: restate the reader over the axes before it."""
     if outer.shape == inner.shape or node.output.size != producer.output.size:
         return None

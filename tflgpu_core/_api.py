@@ -1,0 +1,44 @@
+"""From a file to a model that is ready to run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tflgpu_core.planning._plan import InputShapes, make_plan
+from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+from tflgpu_core.tflite._reader import ModelSource, read_model
+
+if TYPE_CHECKING:
+    from tflgpu_core.runtime._compiled import CompiledModel
+
+
+def compile_model(
+    model: ModelSource,
+    profile: str = "full",
+    precision: str = "fp32",
+    *,
+    device: str | int | None = None,
+    schedule: str | None = None,
+    signature: str | None = None,
+    input_shapes: InputShapes | None = None,
+) -> CompiledModel:
+    """Compiles a .tflite file, given as a path or as bytes. Ops that cannot go to the device run in LiteRT.
+
+    Args:
+        profile: The support rules that decide which ops go to the device.
+        precision: "fp32", or "fp16" to store weights and activations as halves.
+        device: An index from `tflgpu devices`, "gpu", "cpu", or part of a name. By default the first that works.
+        schedule: "cpu" or "gpu" to force one. By default the device's type decides.
+        signature: The signature to compile. By default subgraph 0.
+        input_shapes: Shapes by input name, or one per input. By default the file's own.
+    """
+    # Planning needs no device, so importing the package loads no driver.
+    from tflgpu_core.runtime._compiled import CompiledModel
+    from tflgpu_core.runtime._devices import choose_device
+
+    check_choice("precision", precision, PRECISIONS)
+    if schedule is not None:
+        check_choice("schedule", schedule, SCHEDULES)
+    plan = make_plan(read_model(model), profile=profile, signature=signature, input_shapes=input_shapes)
+    return CompiledModel(transform(plan), choose_device(device), precision=precision, schedule=schedule)

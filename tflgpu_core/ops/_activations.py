@@ -1,0 +1,67 @@
+"""Activation functions, standing alone or fused into another op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ai_edge_litert.schema_py_generated import ActivationFunctionType
+
+from tflgpu_core.graph._expr import Expr, call, clamp, select
+from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import real_result, rule
+from tflgpu_kernels._formula import FLOAT32
+
+
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + call("exp", -x))
+
+
+_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "RELU": lambda x: call("max", x, 0),
+    "RELU6": lambda x: clamp(x, 0, 6),
+    "RELU_N1_TO_1": lambda x: clamp(x, -1, 1),
+    "RELU_0_TO_1": lambda x: clamp(x, 0, 1),
+    "TANH": lambda x: call("tanh", x),
+    "LOGISTIC": sigmoid,
+    "HARD_SWISH": lambda x: x * clamp(x + 3, 0, 6) * (1 / 6),
+    "ELU": lambda x: select(x < 0, call("expm1", x), x),
+}
+_CLAMPS = {
+    getattr(ActivationFunctionType, name): _ACTIVATIONS[name] for name in ("RELU", "RELU6", "RELU_N1_TO_1")
+}
+
+
+def _fused_code(op: Op) -> int:
+    return int(getattr(op.operator.options, "fusedActivationFunction", ActivationFunctionType.NONE))
+
+
+@rule("the fused activation must be NONE, RELU, RELU6 or RELU_N1_TO_1")
+def clamping_activation(op: Op) -> bool:
+    """The CPU kernels of feed-forward ops apply no other, so there is no result to agree with."""
+    return _fused_code(op) == ActivationFunctionType.NONE or _fused_code(op) in _CLAMPS
+
+
+def activate(op: Op, x: Expr) -> Expr:
+    """Applies the op's fused activation."""
+    return _CLAMPS[_fused_code(op)](x) if _fused_code(op) in _CLAMPS else x
+
+
+def _register(name: str, function: Callable[[Expr], Expr]) -> None:
+    lowers(name, real_result)(lambda op: function(op.input(0)))
+
+
+for _name, _function in _ACTIVATIONS.items():
+    _register(_name, _function)
+
+
+@lowers("PRELU", real_result)
+def prelu(op: Op) -> Expr:
+    x = op.input(0)
+    return select(x < 0, x * op.input(1), x)
+
+
+@lowers("LEAKY_RELU", real_result)
+def leaky_relu(op: Op) -> Expr:
+    x = op.input(0)
+    return select(x < 0, x * op.builder.constant(op.options("LeakyReluOptions").alpha, FLOAT32), x)

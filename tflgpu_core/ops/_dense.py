@@ -1,0 +1,41 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._expr import Expr
+from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._convolution import add_bias
+from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import real_result, rule
+from tflgpu_core.ops._windows import real_input
+
+
+@rule("the weights must be in the default format")
+def default_weights_format(op: Op) -> bool:
+    return not op.options("FullyConnectedOptions").weightsFormat
+
+
+@lowers("FULLY_CONNECTED", real_result, clamping_activation, default_weights_format)
+def fully_connected(op: Op) -> Expr:
+    x, weights = real_input(op, 0), real_input(op, 1, rank=2)
+    units, depth = weights.shape
+    if not depth or x.size % depth:
+        raise InvalidModelError(f"its input {list(x.shape)} is not made of rows of {depth}")
+    result = op.builder.matmul(x.reshape(x.size // depth, depth), op.builder.transpose(weights, (1, 0)))
+    if op.options("FullyConnectedOptions").keepNumDims:
+        result = result.reshape(*x.shape[:-1], units)
+    return activate(op, add_bias(op, 2, result))
+
+
+@lowers("BATCH_MATMUL", real_result)
+def batch_matmul(op: Op) -> Expr:
+    options = op.options("BatchMatMulOptions")
+    operands = []
+    for position, adjoint in enumerate((options.adjX, options.adjY)):
+        x = real_input(op, position)
+        operands.append(
+            op.builder.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if adjoint else x
+        )
+    return op.builder.matmul(*operands)

@@ -1,0 +1,170 @@
+"""One op of the file, as its support rules and its lowering see it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._expr import Array, Expr
+from tflgpu_core.ops._quantization import dequantize, quantize
+from tflgpu_core.tflite._constants import constant_data
+from tflgpu_core.tflite._model import ABSENT, DTYPES, Model, Operator, Subgraph, Tensor
+from tflgpu_kernels._formula import FLOAT32, NDArray, Shape
+
+
+class Scope:
+    """The arrays that stand for a subgraph's tensors. A quantised tensor has a stored and a real form."""
+
+    def __init__(self, model: Model, subgraph: Subgraph, builder: Builder) -> None:
+        self.model = model
+        self.subgraph = subgraph
+        self.builder = builder
+        self._stored: dict[int, Array] = {}
+        self._real: dict[int, Array] = {}
+
+    def static_part(self) -> Scope:
+        """A scope that knows only the tensors that follow from constants."""
+        scope = Scope(self.model, self.subgraph, self.builder)
+        scope._stored = {
+            index: array for index, array in self._stored.items() if self.builder.is_static(array)
+        }
+        return scope
+
+    def knows(self, index: int) -> bool:
+        """Whether the tensor has an array, and so a shape."""
+        tensor = self.subgraph.tensors[index]
+        return index in self._stored or (tensor.raw is not None and tensor.type in DTYPES)
+
+    def is_static(self, index: int) -> bool:
+        if index in self._stored:
+            return self.builder.is_static(self._stored[index])
+        return self.knows(index)
+
+    def shape(self, index: int) -> Shape:
+        """The tensor's shape if it is known, else the one that the file declares."""
+        return self._stored[index].shape if index in self._stored else self.subgraph.tensors[index].shape
+
+    def stored(self, index: int) -> Array:
+        if index not in self._stored:
+            self._stored[index] = self.builder.constant(constant_data(self.subgraph.tensors[index]))
+        return self._stored[index]
+
+    def real(self, index: int) -> Array:
+        quantization = self.subgraph.tensors[index].quantization
+        if quantization is None:
+            return self.stored(index)
+        if index not in self._real:
+            self._real[index] = self.builder.compute(
+                dequantize(self.builder, self.stored(index), quantization)
+            )
+        return self._real[index]
+
+    def add_input(self, index: int, shape: Shape) -> Array:
+        """Makes a tensor one whose values arrive at run time."""
+        self._stored[index] = self.builder.input(shape, DTYPES[self.subgraph.tensors[index].type])
+        return self._stored[index]
+
+    def define(self, index: int, result: Expr, on_grid: bool = False) -> None:
+        """Gives a tensor its value. `on_grid` promises that real values need no rounding to be stored."""
+        tensor = self.subgraph.tensors[index]
+        dtype = DTYPES[tensor.type]
+        if tensor.quantization is not None and result.dtype == FLOAT32:
+            if on_grid:
+                result = self._real[index] = self.builder.compute(result)
+            result = quantize(self.builder, result, tensor.quantization, tensor.type)
+        if result.dtype != dtype:
+            raise InvalidModelError(f"it computes {result.dtype}, but {tensor} is {tensor.type}")
+        self._stored[index] = self.builder.compute(result)
+
+
+class Op:
+    """Inputs are addressed by their position in the op."""
+
+    def __init__(self, operator: Operator, scope: Scope) -> None:
+        self.operator = operator
+        self.scope = scope
+        self.builder = scope.builder
+
+    @property
+    def positions(self) -> list[int]:
+        """The positions of the inputs that are present."""
+        return [position for position, index in enumerate(self.operator.inputs) if index != ABSENT]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Every input and output."""
+        indices = (*self.operator.inputs, *self.operator.outputs)
+        return [self.scope.subgraph.tensors[index] for index in indices if index != ABSENT]
+
+    def has(self, position: int) -> bool:
+        return position < len(self.operator.inputs) and self.operator.inputs[position] != ABSENT
+
+    def tensor(self, position: int) -> Tensor:
+        if not self.has(position):
+            raise InvalidModelError(f"its input {position} is missing")
+        return self.scope.subgraph.tensors[self.operator.inputs[position]]
+
+    def output(self, position: int = 0) -> Tensor:
+        return self.scope.subgraph.tensors[self.operator.outputs[position]]
+
+    def shape(self, position: int) -> Shape:
+        return self.scope.shape(self.tensor(position).index)
+
+    def is_static(self, position: int) -> bool:
+        return self.scope.is_static(self.tensor(position).index)
+
+    def input(self, position: int, rank: int | None = None) -> Array:
+        """The input's real values: floats, if it is quantised."""
+        array = self.scope.real(self.tensor(position).index)
+        if rank is not None and array.rank != rank:
+            raise InvalidModelError(
+                f"its input {position} must have rank {rank}, not the shape {list(array.shape)}"
+            )
+        return array
+
+    def inputs(self) -> list[Array]:
+        return [self.input(position) for position in range(len(self.operator.inputs))]
+
+    def stored(self, position: int) -> Array:
+        """The input as the file's type, even if it is quantised."""
+        return self.scope.stored(self.tensor(position).index)
+
+    def data(self, position: int) -> NDArray:
+        """The values of an input that a `known` rule has vouched for."""
+        return self.builder.static_data(self.stored(position))
+
+    def ints(self, position: int, count: int | None = None) -> list[int]:
+        values = self.data(position)
+        if values.dtype.kind != "i" or count not in (None, values.size):
+            wanted = "integers" if count is None else f"{count} integers"
+            raise InvalidModelError(
+                f"its input {position} must be {wanted}, not {values.dtype}{list(values.shape)}"
+            )
+        return list(values.ravel().tolist())
+
+    def options(self, table: str) -> Any:
+        """The op's options, such as `Conv2DOptions`, or the schema's defaults if it has none of that kind."""
+        kind = getattr(schema, f"{table}T")
+        return self.operator.options if isinstance(self.operator.options, kind) else kind()
+
+    def custom_ints(self, count: int) -> tuple[int, ...]:
+        """The first fields of custom options that are a raw struct of int32."""
+        raw = self.operator.custom_options
+        if len(raw) < 4 * count:
+            raise InvalidModelError(f"its custom options have {len(raw)} bytes, not at least {4 * count}")
+        return struct.unpack_from(f"<{count}i", raw)
+
+
+def resolve_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise InvalidModelError(f"axis {axis} does not exist at rank {rank}")
+    return axis % rank
+
+
+def resolve_axes(axes: Iterable[int], rank: int) -> list[int]:
+    return sorted({resolve_axis(axis, rank) for axis in axes})

@@ -1,0 +1,55 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._expr import Array, Expr, call
+from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import real_result
+from tflgpu_core.ops._windows import image_of, make_window, real_input
+from tflgpu_kernels._formula import FLOAT32
+from tflgpu_kernels._primitives import Combiner, Pool, Window
+
+
+def _window(op: Op, x: Array) -> Window:
+    options = op.options("Pool2DOptions")
+    size, stride = (options.filterHeight, options.filterWidth), (options.strideH, options.strideW)
+    return make_window(x.shape[1:3], size, stride, options.padding)
+
+
+def pool(builder: Builder, combiner: Combiner, x: Array, window: Window) -> Array:
+    if window.output == (1, 1) and window.size == x.shape[1:3] and window.before == (0, 0):
+        return builder.reduce(combiner, x, (1, 2))
+    return builder.emit(Pool(image_of(x), window, combiner), [x], x.dtype)
+
+
+def _average(builder: Builder, x: Array, window: Window) -> Expr:
+    """Taps that fall outside the image do not count."""
+    counts = []
+    for axis, extent in enumerate(x.shape[1:3]):
+        starts = np.arange(window.output[axis]) * window.stride[axis] - window.before[axis]
+        inside = np.minimum(starts + window.size[axis], extent) - np.maximum(starts, 0)
+        counts.append(inside if window.leaves(axis, extent) else window.size[axis])
+    return pool(builder, "add", x, window) / builder.constant(np.outer(*counts)[..., None], FLOAT32)
+
+
+@lowers("MAX_POOL_2D", real_result, clamping_activation)
+def max_pool(op: Op) -> Expr:
+    x = real_input(op, 0, rank=4)
+    return activate(op, pool(op.builder, "max", x, _window(op, x)))
+
+
+@lowers("AVERAGE_POOL_2D", real_result, clamping_activation)
+def average_pool(op: Op) -> Expr:
+    x = real_input(op, 0, rank=4)
+    return activate(op, _average(op.builder, x, _window(op, x)))
+
+
+@lowers("L2_POOL_2D", real_result, clamping_activation)
+def l2_pool(op: Op) -> Expr:
+    x = real_input(op, 0, rank=4)
+    return activate(op, call("sqrt", _average(op.builder, op.builder.compute(x * x), _window(op, x))))

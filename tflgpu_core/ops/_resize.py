@@ -1,0 +1,58 @@
+"""Image resizing. Source positions are worked out in float32, to round as the CPU's do."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._expr import Expr
+from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import known, real_result
+from tflgpu_core.ops._windows import image_of, real_input
+from tflgpu_kernels._formula import FLOAT32, INT32, NDArray
+from tflgpu_kernels._primitives import Pair, Resample
+
+_HALF = np.float32(0.5)
+
+
+def _new_size(op: Op) -> Pair:
+    height, width = op.ints(1, count=2)
+    if min(height, width) < 1:
+        raise InvalidModelError(f"cannot resize to {height}×{width}")
+    return height, width
+
+
+def _positions(extent: int, count: int, align_corners: bool, half_pixel: bool) -> NDArray:
+    ends = int(align_corners and count > 1)
+    scale = np.float32(extent - ends) / np.float32(count - ends)
+    return np.asarray((np.arange(count, dtype=FLOAT32) + _HALF * half_pixel) * scale, FLOAT32)
+
+
+@lowers("RESIZE_BILINEAR", real_result, known(1, "size"))
+def resize_bilinear(op: Op) -> Expr:
+    x, size, options = real_input(op, 0, rank=4), _new_size(op), op.options("ResizeBilinearOptions")
+    if x.shape[1:3] == size:
+        return x
+    centred = options.halfPixelCenters
+    positions = [
+        op.builder.constant(
+            _positions(extent, count, options.alignCorners, centred) - _HALF * centred, FLOAT32
+        )
+        for extent, count in zip(x.shape[1:3], size, strict=True)
+    ]
+    return op.builder.emit(Resample(image_of(x), size), [x, *positions], FLOAT32)
+
+
+@lowers("RESIZE_NEAREST_NEIGHBOR", known(1, "size"), moves_data=True)
+def resize_nearest_neighbor(op: Op) -> Expr:
+    x, options = op.input(0, rank=4), op.options("ResizeNearestNeighborOptions")
+    batch, height, width, channels = x.shape
+    nearest = []
+    for extent, count in zip((height, width), _new_size(op), strict=True):
+        positions = _positions(extent, count, options.alignCorners, options.halfPixelCenters).astype(
+            np.float64
+        )
+        nearest.append(np.minimum(np.floor(positions + 0.5 * options.alignCorners), extent - 1))
+    pixels = op.builder.constant(nearest[0][:, None] * width, INT32) + op.builder.constant(nearest[1], INT32)
+    return op.builder.gather(x.reshape(batch, height * width, channels), op.builder.compute(pixels), axis=1)

@@ -1,0 +1,62 @@
+"""Support rules. A rule's sentence is both the reason for a refusal and its line in the docs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tflgpu_core.ops._op import Op
+from tflgpu_core.tflite._model import Tensor
+
+
+@dataclass(frozen=True)
+class Rule:
+    sentence: str
+    holds: Callable[[Op], bool]
+
+
+def rule(sentence: str) -> Callable[[Callable[[Op], bool]], Rule]:
+    return lambda holds: Rule(sentence, holds)
+
+
+def known(position: int, role: str) -> Rule:
+    """For an input that the lowering reads at compile time."""
+    return Rule(
+        f"the {role} must be known at compile time", lambda op: not op.has(position) or op.is_static(position)
+    )
+
+
+def is_real(tensor: Tensor) -> bool:
+    return tensor.type == "FLOAT32" or tensor.quantization is not None
+
+
+@rule("the result must be float32 or quantised")
+def real_result(op: Op) -> bool:
+    return is_real(op.output())
+
+
+_DEVICE_TYPES = {"FLOAT32", "BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
+
+
+@rule("tensors must be float32, bool or integers (not uint64); float16 and int4 only as constants")
+def device_types(op: Op) -> bool:
+    constant = all(map(op.is_static, op.positions))
+    return all(
+        (constant or tensor.raw is not None)
+        if tensor.type in ("FLOAT16", "INT4")
+        else tensor.type in _DEVICE_TYPES
+        for tensor in op.tensors
+    )
+
+
+@rule("quantisation must be per tensor or per channel, not per block")
+def plain_quantization(op: Op) -> bool:
+    return not any(tensor.has_block_quantization for tensor in op.tensors)
+
+
+@rule("tensors must not be variables")
+def no_variables(op: Op) -> bool:
+    return not any(tensor.is_variable for tensor in op.tensors)
+
+
+COMMON_RULES = (device_types, plain_quantization, no_variables)

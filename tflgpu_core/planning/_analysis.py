@@ -1,0 +1,82 @@
+"""Lowers every op on trial. That gives each tensor's shape, the constants, and what the engine refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._builder import Builder, Unsupported
+from tflgpu_core.ops._op import Op, Scope
+from tflgpu_core.ops._registry import definition_of
+from tflgpu_core.ops._rules import COMMON_RULES
+from tflgpu_core.planning._profiles import Profile
+from tflgpu_core.tflite._model import DTYPES, Model, Operator, Subgraph
+from tflgpu_kernels._formula import Shape
+
+
+@dataclass(frozen=True)
+class Analysis:
+    scope: Scope
+    reasons: list[list[str]]  # For each op, why it cannot go to the device.
+    hazards: list[tuple[str, ...]]
+
+
+def analyse(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], profile: Profile) -> Analysis:
+    scope = Scope(model, subgraph, Builder())
+    for index, shape in shapes.items():
+        if subgraph.tensors[index].type in DTYPES:
+            scope.add_input(index, shape)
+    writers = {index: operator for operator in subgraph.operators for index in operator.outputs}
+    analysis = Analysis(scope, [], [])
+    for operator in subgraph.operators:
+        op = Op(operator, scope)
+        try:
+            refusals = _try_lowering(op, writers)
+            if refusals:
+                _assume_declared_outputs(op)
+            analysis.reasons.append([*profile.refusals(op), *refusals])
+            analysis.hazards.append(tuple(profile.hazards(op)))
+        except InvalidModelError as error:
+            raise InvalidModelError(f"{operator}: {error}") from error
+    return analysis
+
+
+def _try_lowering(op: Op, writers: Mapping[int, Operator]) -> list[str]:
+    definition = definition_of(op.operator)
+    if definition is None:
+        return [
+            f"there is no kernel for the {'custom op ' if op.operator.is_custom else 'op '}{op.operator.name}"
+        ]
+    if not op.operator.outputs:
+        raise InvalidModelError("it has no output")
+    refusals = [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]
+    for tensor in map(op.tensor, op.positions):
+        if op.scope.knows(tensor.index) or tensor.type not in DTYPES or tensor.is_variable:
+            continue
+        if tensor.index in writers:
+            refusals.append(f"the shape of {tensor}, from {writers[tensor.index]}, is known only at run time")
+        else:
+            refusals.append(f"{tensor} has no value in the file")
+    if not refusals:
+        try:
+            definition.lower(op)
+        except Unsupported as error:
+            refusals.append(str(error))
+    return refusals
+
+
+def _assume_declared_outputs(op: Op) -> None:
+    """Takes the file's word for the shapes that a CPU op gives, where nothing speaks against it."""
+    scope = op.scope
+    inputs = [op.tensor(position) for position in op.positions]
+    as_declared = all(
+        scope.shape(tensor.index) == tensor.shape
+        and (scope.knows(tensor.index) or tensor.is_variable or tensor.type not in DTYPES)
+        for tensor in inputs
+    )
+    for tensor in map(op.output, range(len(op.operator.outputs))):
+        # Converters write an empty shape where they know none, as they do for many a custom op.
+        unknown = tensor.dynamic_axes or (op.operator.is_custom and not tensor.shape)
+        if as_declared and not unknown and tensor.type in DTYPES:
+            scope.add_input(tensor.index, tensor.shape)

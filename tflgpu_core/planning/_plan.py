@@ -1,0 +1,136 @@
+"""The plan: where each op runs, and why."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tflgpu_core._errors import UsageError
+from tflgpu_core.ops._op import Scope
+from tflgpu_core.planning._analysis import analyse
+from tflgpu_core.planning._partition import Segment, partition, shared_state_span
+from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.runtime._options import check_choice
+from tflgpu_core.tflite._model import Model, Subgraph
+from tflgpu_kernels._formula import Shape
+
+# By input name, or one shape per input in the file's order.
+InputShapes = Mapping[str, Sequence[int]] | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Counts of the file's own ops. One is on the GPU if kernels compute it or it was folded away."""
+
+    total_ops: int
+    gpu_ops: int
+    partitions: int
+
+
+@dataclass(frozen=True)
+class OpPlacement:
+    index: int
+    op: str
+    version: int
+    is_custom: bool
+    on_gpu: bool
+    reasons: tuple[str, ...]
+    hazards: tuple[str, ...]
+    partition: int | None  # None for an op on the CPU, or one that was folded away.
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    subgraph: Subgraph
+    profile: str
+    signature: str | None
+    input_shapes: list[Shape]
+    scope: Scope  # Knows the shapes and the constants.
+    ops: list[OpPlacement]
+    segments: list[Segment]
+
+    @property
+    def coverage(self) -> Coverage:
+        partitions = sum(segment.on_gpu for segment in self.segments)
+        return Coverage(len(self.ops), sum(op.on_gpu for op in self.ops), partitions)
+
+    def describe(self) -> dict[str, Any]:
+        segments = [
+            {
+                "runs_on": "gpu" if segment.on_gpu else "cpu",
+                "ops": [op.index for op in segment.operators],
+                "inputs": list(segment.inputs),
+                "outputs": list(segment.outputs),
+            }
+            for segment in self.segments
+        ]
+        folded = [op.index for op in self.ops if op.on_gpu and op.partition is None]
+        return {
+            **asdict(self.coverage),
+            "input_shapes": self.input_shapes,
+            "segments": segments,
+            "folded_ops": folded,
+        }
+
+
+def make_plan(
+    model: Model,
+    *,
+    profile: str = "full",
+    signature: str | None = None,
+    input_shapes: InputShapes | None = None,
+) -> Plan:
+    check_choice("profile", profile, PROFILES)
+    subgraph = model.entry(signature)
+    shapes = _bind_shapes(model, subgraph, input_shapes)
+    analysis = analyse(model, subgraph, shapes, PROFILES[profile])
+    reasons = analysis.reasons
+    running = [
+        op
+        for op in subgraph.operators
+        if reasons[op.index] or not all(map(analysis.scope.is_static, op.outputs))
+    ]
+    span = shared_state_span(model, subgraph)
+    for op in running:
+        if op.index in span and not reasons[op.index]:
+            reasons[op.index].append("it lies between ops that share state inside the CPU interpreter")
+    segments = partition(subgraph, running, {op.index for op in running if not reasons[op.index]}, span)
+    on_device = [segment for segment in segments if segment.on_gpu]
+    numbers = {op.index: number for number, segment in enumerate(on_device) for op in segment.operators}
+    placements = [
+        OpPlacement(
+            op.index, op.name, op.version, op.is_custom, not why, tuple(why), hazards, numbers.get(op.index)
+        )
+        for op, why, hazards in zip(subgraph.operators, reasons, analysis.hazards, strict=True)
+    ]
+    bound = [shapes[index] for index in subgraph.inputs]
+    return Plan(model, subgraph, profile, signature, bound, analysis.scope, placements, segments)
+
+
+def _bind_shapes(model: Model, subgraph: Subgraph, given: InputShapes | None) -> dict[int, Shape]:
+    shapes = {index: subgraph.tensors[index].shape for index in subgraph.inputs}
+    if not given:
+        return shapes
+    if isinstance(given, Mapping):
+        names = model.input_names(subgraph)
+        for name in given:
+            check_choice("input", name, names)
+        pairs = [(names[name], shape) for name, shape in given.items()]
+    elif len(given) == len(subgraph.inputs):
+        pairs = list(zip(subgraph.inputs, given, strict=True))
+    else:
+        raise UsageError(f"input_shapes has {len(given)} shapes for {len(subgraph.inputs)} inputs")
+    for index, shape in pairs:
+        tensor = subgraph.tensors[index]
+        try:
+            shapes[index] = tuple(map(operator.index, shape))
+        except TypeError:
+            raise UsageError(f"the shape of {tensor} must be a list of integers, not {shape!r}") from None
+        if min(shapes[index], default=0) < 0 or (tensor.shape and len(shape) != len(tensor.shape)):
+            raise UsageError(
+                f"the shape of {tensor} needs {len(tensor.shape)} sizes, none negative, not {list(shape)}"
+            )
+    return shapes

@@ -1,0 +1,49 @@
+"""Runs the ops that stay off the device in LiteRT, as a sub-model cut from the file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tflgpu_core._errors import InterpreterError
+from tflgpu_core.planning._partition import Segment
+from tflgpu_core.planning._plan import Plan
+from tflgpu_core.tflite._model import ABSENT
+from tflgpu_core.tflite._writer import Cutter
+from tflgpu_core.validation._reference import CpuRunner
+from tflgpu_kernels._formula import NDArray
+
+
+class Fallback:
+    def __init__(self, plan: Plan, segment: Segment, cutter: Cutter) -> None:
+        scope = plan.scope
+        written = {index for operator in segment.operators for index in operator.outputs}
+        read = {index for operator in segment.operators for index in operator.inputs if index != ABSENT}
+        folded = {
+            index: scope.builder.static_data(scope.stored(index))
+            for index in read - written - set(segment.inputs)
+            if plan.subgraph.tensors[index].raw is None and scope.is_static(index)
+        }
+        indices = [operator.index for operator in segment.operators]
+        self._content = cutter.cut(indices, segment.inputs, segment.outputs, folded)
+        self._description = f"{len(indices)} ops that stay on the CPU, from {segment.operators[0]}"
+        self._runner: CpuRunner | None = None
+
+    def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:
+        if self._runner is not None:
+            return self._runner.run(inputs)
+        # Only XNNPACK has MediaPipe's ops, and only the builtin kernels manage some dynamic shapes.
+        failures = []
+        for kernel_set in ("xnnpack", "builtin"):
+            try:
+                runner = CpuRunner(self._content, kernel_set, threads=1)
+                outputs = runner.run(inputs)
+            except InterpreterError as error:
+                failures.append(error)
+            else:
+                self._runner = runner
+                return outputs
+        raise InterpreterError(f"LiteRT cannot run the {self._description}: {failures[0]}")
+
+    def reset(self) -> None:
+        """Only a fresh interpreter has fresh resource variables."""
+        self._runner = None

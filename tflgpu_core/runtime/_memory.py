@@ -1,0 +1,50 @@
+"""Places blocks in a few large buffers, so that blocks that are never alive together share memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflgpu_core._errors import DeviceError
+
+ALIGNMENT = 128
+
+
+@dataclass(frozen=True)
+class Block:
+    size: int  # In bytes.
+    first: int  # The first and the last step at which it is alive.
+    last: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    buffer_sizes: list[int]
+    places: list[tuple[int, int]]  # For each block, a buffer and an offset in bytes.
+
+
+def plan_memory(blocks: Sequence[Block], max_buffer: int, share: bool = True) -> Layout:
+    """Largest first, each in the lowest gap that fits. Without `share`, each block is a buffer."""
+    if (largest := max((block.size for block in blocks), default=0)) > max_buffer - ALIGNMENT:
+        raise DeviceError(
+            f"a tensor of {largest:,} bytes exceeds the device's largest buffer, {max_buffer:,} bytes"
+        )
+    if not share:
+        return Layout([max(block.size, 1) for block in blocks], [(i, 0) for i in range(len(blocks))])
+    limit = max_buffer // ALIGNMENT * ALIGNMENT
+    sizes = np.array([-(-max(block.size, 1) // ALIGNMENT) * ALIGNMENT for block in blocks], np.int64)
+    firsts, lasts = np.array([block.first for block in blocks]), np.array([block.last for block in blocks])
+    starts = np.full(len(blocks), -1, np.int64)  # Buffer n covers the addresses from n × limit.
+    buffer_sizes: list[int] = []
+    for i in np.argsort(-sizes, kind="stable"):
+        rivals = np.flatnonzero((starts >= 0) & (firsts <= lasts[i]) & (lasts >= firsts[i]))
+        rivals = rivals[np.argsort(starts[rivals])]
+        gaps = np.maximum.accumulate(np.append(0, starts[rivals] + sizes[rivals]))
+        gaps = np.where(gaps % limit + sizes[i] > limit, (gaps // limit + 1) * limit, gaps)
+        starts[i] = gaps[np.argmax(np.append(gaps[:-1] + sizes[i] <= starts[rivals], True))]
+        buffer, offset = divmod(int(starts[i]), limit)
+        buffer_sizes += [ALIGNMENT] * (buffer + 1 - len(buffer_sizes))
+        buffer_sizes[buffer] = max(buffer_sizes[buffer], offset + int(sizes[i]))
+    return Layout(buffer_sizes, [divmod(int(start), limit) for start in starts])
