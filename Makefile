@@ -1,0 +1,39 @@
+# Each target sets up what it needs. Python 3.11 or newer: `make run PYTHON=python3.12`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DRIVER := apt-get update && apt-get install -y pocl-opencl-icd
+
+.PHONY: run test test-slow lint device
+
+run: device
+	$(BIN)/tflgpu run --out results $(ARGS)
+
+test: device
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-slow: device
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# If no OpenCL device works, install Debian's PoCL where that needs no password.
+device: $(INSTALLED)
+	@$(BIN)/tflgpu devices >/dev/null 2>&1 || { \
+	  if [ "$$(id -u)" = 0 ]; then as_root=; else as_root='sudo -n'; fi; \
+	  if command -v apt-get >/dev/null && $$as_root true 2>/dev/null; then \
+	    echo 'No OpenCL device works; installing pocl-opencl-icd.'; \
+	    $$as_root env DEBIAN_FRONTEND=noninteractive sh -c '$(DRIVER)'; \
+	  fi; \
+	  $(BIN)/tflgpu devices || { echo "On Debian or Ubuntu, run: sudo sh -c '$(DRIVER)'" >&2; exit 2; }; }
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tflgpu needs Python 3.11 or newer: set PYTHON")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+	touch $@

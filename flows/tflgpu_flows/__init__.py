@@ -1,0 +1,3 @@
+"""The command line, the Prefect flows and the result tables. The whole package is private."""
+
+__all__: list[str] = []

@@ -1,0 +1,30 @@
+"""What a run is asked to do."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+
+class RunConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    paths: list[Path]
+    out: Path
+    profiles: list[str] = Field(min_length=1)
+    precisions: list[str] = Field(min_length=1)
+    device: str | None
+    schedule: str | None
+    seed: int = Field(ge=0, lt=2**63)
+    jobs: int = Field(ge=1)
+    stage_timeout_seconds: float = Field(gt=0, le=1e6)
+    benchmark_seconds: float = Field(ge=0, le=1e6)
+
+
+def list_faults(error: ValidationError) -> str:
+    """Each fault with its place, as in `models[2].path`."""
+    faults = []
+    for fault in error.errors():
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
+        cause = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
+        faults.append(f"{place.lstrip('.')}: {cause.removeprefix('Value error, ')}".removeprefix(": "))
+    return "; ".join(faults)

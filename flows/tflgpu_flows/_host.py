@@ -1,0 +1,39 @@
+"""Facts about this machine and its installation."""
+
+import contextlib
+import json
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+_LIBRARIES = ("ai-edge-litert", "numpy", "pocl-binary-distribution", "prefect", "pyarrow", "pyopencl")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe_host() -> dict[str, object]:
+    """Columns of `runs`."""
+    versions = {}
+    for library in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return {
+        "host": platform.node(),
+        "os": platform.platform(),
+        "cpu": _processor(),
+        "cpu_cores": usable_cores(),
+        "python_version": platform.python_version(),
+        "tflgpu_version": metadata.version("tflgpu"),
+        "library_versions_json": json.dumps(versions),
+    }
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

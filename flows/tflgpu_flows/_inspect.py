@@ -1,0 +1,42 @@
+"""Shows a plan's coverage."""
+
+from collections import defaultdict
+
+from tflgpu_core.planning._plan import Plan
+
+_LISTED_INDICES = 8
+
+
+def coverage_json(plan: Plan) -> dict[str, object]:
+    return {
+        "total_ops": plan.coverage.total_ops,
+        "gpu_ops": plan.coverage.gpu_ops,
+        "partitions": plan.coverage.partitions,
+        "ops": [
+            {
+                "index": op.index,
+                "op": op.op,
+                "on_gpu": op.on_gpu,
+                "reasons": op.reasons,
+                "hazards": op.hazards,
+            }
+            for op in plan.ops
+        ],
+    }
+
+
+def coverage_text(plan: Plan) -> str:
+    """Ops of one name with the same fate share a line. Those left to the CPU come first."""
+    groups = defaultdict(list)
+    for op in plan.ops:
+        groups[op.on_gpu, op.op, op.reasons, op.hazards].append(op.index)
+    coverage = plan.coverage
+    partitions = f"{coverage.partitions} partition{'s' * (coverage.partitions != 1)}"
+    lines = [f"{coverage.gpu_ops} of {coverage.total_ops} ops run on the GPU, in {partitions}"]
+    for (on_gpu, name, reasons, hazards), indices in sorted(groups.items()):
+        listed = ", ".join(map(str, indices[:_LISTED_INDICES])) + (", ..." * (len(indices) > _LISTED_INDICES))
+        where = f" (at {listed})" if reasons or hazards else ""
+        lines.append(f"  {'GPU' if on_gpu else 'CPU'} {len(indices):5}  {name}{where}")
+        lines += [f"{'':15}{reason}" for reason in reasons]
+        lines += [f"{'':15}hazard: {hazard}" for hazard in hazards]
+    return "\n".join(lines)

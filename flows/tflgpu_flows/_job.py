@@ -1,0 +1,88 @@
+"""A unit of work, and the ways in which it can end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tflgpu_core._errors import TflgpuError
+
+if TYPE_CHECKING:
+    from tflgpu_core.runtime._devices import Device
+
+Row = dict[str, Any]
+InputShapes = dict[str, list[int]]
+
+STAGES = ("parse", "reference", "transform", "compile", "validate", "benchmark")
+STATUSES = {
+    "passed": "Ran and agreed with the CPU",
+    "inconclusive": "Ran, but the comparison could not have caught a fault",
+    "cpu_only": "The profile put no op on the device",
+    "no_reference": "No CPU interpreter can run it; coverage is still reported",
+    "mismatch": "Ran and disagreed with the CPU",
+    "invalid": "Not a usable model file, or past a limit",
+    "error": "A stage failed; `stage` and `message` say where and why",
+    "crashed": "The process that ran a stage died",
+    "timeout": "A stage ran past its deadline",
+}
+FAILING_STATUSES = frozenset({"mismatch", "invalid", "error", "crashed", "timeout"})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model of a zoo, on this machine's disk."""
+
+    name: str
+    path: Path
+    sha256: str | None = None
+    signature: str | None = None
+    input_shapes: InputShapes | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model under one profile and precision: one row of `models`."""
+
+    run_id: str
+    number: int
+    entry: Entry
+    profile: str
+    precision: str
+    device: Device
+    schedule: str
+    seed: int
+    stage_timeout_seconds: float
+    benchmark_seconds: float
+    driver_cache: Path  # Private to the job, and empty until it compiles.
+
+    @property
+    def label(self) -> str:
+        return f"{self.entry.name} ({self.profile}, {self.precision})"
+
+    @property
+    def key(self) -> Row:
+        """The columns that join this job's rows across tables."""
+        return {
+            "run_id": self.run_id,
+            "model": self.entry.name,
+            "signature": self.entry.signature or "",
+            "profile": self.profile,
+            "precision": self.precision,
+            "device": self.device.name,
+            "schedule": self.schedule,
+        }
+
+
+class JobEndedError(Exception):
+    """The job goes no further, and has this status."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+
+def explain(error: BaseException) -> str:
+    """One line. Our own errors name their cause; any other needs its type to make sense."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, TflgpuError) else f"{type(error).__name__}: {text}".removesuffix(": ")

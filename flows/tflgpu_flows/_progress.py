@@ -1,0 +1,68 @@
+"""The progress display. Reports are dropped unless the caller is inside `display`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from tflgpu_flows._job import Job
+
+
+class _Display:
+    def __init__(self) -> None:
+        console = Console(stderr=True, highlight=False)
+        self.progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        self.overall = self.progress.add_task("Starting", total=None)
+        self.active: dict[int, TaskID] = {}
+
+
+_display: ContextVar[_Display | None] = ContextVar("display", default=None)
+
+
+@contextmanager
+def display() -> Iterator[None]:
+    """Live on a terminal; in a log, only the announcements remain."""
+    shown = _Display()
+    token = _display.set(shown)
+    try:
+        with shown.progress:
+            yield
+    finally:
+        _display.reset(token)
+
+
+def printable(text: str, style: str = "") -> Text:
+    """Names and messages come from files: they are not markup, and may not even be UTF-8."""
+    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style)
+
+
+def announce(text: str) -> None:
+    if shown := _display.get():
+        shown.progress.console.print(printable(text), soft_wrap=True)
+
+
+def show_count(done: int, total: int) -> None:
+    if shown := _display.get():
+        shown.progress.update(
+            shown.overall, description=f"{done} of {total} done", completed=done, total=total
+        )
+
+
+def show_stage(job: Job, stage: str | None) -> None:
+    if shown := _display.get():
+        if job.number in shown.active:
+            shown.progress.remove_task(shown.active.pop(job.number))
+        if stage:
+            text = printable(f"{job.label}: {stage}").plain
+            shown.active[job.number] = shown.progress.add_task(text, total=None)

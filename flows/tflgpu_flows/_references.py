@@ -1,0 +1,76 @@
+"""Gets a model's CPU references from child processes, and trusts them only after a clean exit."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from tflgpu_core._errors import TflgpuError
+from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._inputs import make_inputs
+from tflgpu_core.validation._reference import KERNEL_SETS, Reference, run_reference
+from tflgpu_flows._job import Job, JobEndedError, explain
+from tflgpu_flows._worker import Worker
+
+
+class _Interpreter:
+    """Lives in the child, which loads no OpenCL driver."""
+
+    def __init__(self, job: Job) -> None:
+        self._entry, self._profile, self._seed = job.entry, job.profile, job.seed
+
+    @cached_property
+    def _plan(self) -> Plan:
+        entry = self._entry
+        return make_plan(
+            read_model(entry.path),
+            profile=self._profile,
+            signature=entry.signature,
+            input_shapes=entry.input_shapes,
+        )
+
+    def run(self, kernel_set: str) -> Reference:
+        try:
+            return run_reference(self._plan, make_inputs(self._plan, self._seed), kernel_set)
+        except TflgpuError as error:
+            raise JobEndedError("no_reference", explain(error)) from error
+
+
+def collect_references(job: Job, custom_ops: Sequence[str]) -> list[Reference]:
+    """All kernel sets share one child. If that one dies, each that has not failed yet gets its own."""
+    failures: dict[str, JobEndedError] = {}
+    references = _attempt(job, KERNEL_SETS, failures)
+    if not references:
+        for kernel_set in KERNEL_SETS:
+            if kernel_set not in failures:
+                references += _attempt(job, [kernel_set], failures)
+    if references:
+        return references
+    for failure in failures.values():
+        if failure.status in ("error", "invalid", "timeout"):  # None shows that LiteRT cannot run the model.
+            raise failure
+    named = f" (its custom ops: {', '.join(custom_ops)})" if custom_ops else ""
+    cause = failures[KERNEL_SETS[0]].message
+    raise JobEndedError("no_reference", f"no CPU interpreter can run it{named}: {cause}")
+
+
+def _attempt(job: Job, kernel_sets: Sequence[str], failures: dict[str, JobEndedError]) -> list[Reference]:
+    """Adds to `failures` the kernel sets that are themselves to blame."""
+    references = []
+    with Worker(_Interpreter(job), job.stage_timeout_seconds) as worker:
+        for kernel_set in kernel_sets:
+            try:
+                references.append(worker.call(_Interpreter.run, kernel_set))
+            except JobEndedError as failure:
+                died = failure.status in ("crashed", "timeout")
+                # A crash may come of the damage that an earlier kernel set did.
+                if failure.status != "crashed" or kernel_set == kernel_sets[0]:
+                    failures[kernel_set] = failure
+                if died:
+                    return []
+        try:
+            worker.finish()
+        except JobEndedError as failure:
+            if len(kernel_sets) == 1:
+                failures.setdefault(kernel_sets[0], failure)
+            return []
+    return references

@@ -1,0 +1,92 @@
+"""Works out what a run consists of. Whatever is wrong with the call or the machine fails here."""
+
+import hashlib
+import itertools
+import json
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.runtime._devices import Device, choose_device
+from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+from tflgpu_flows._config import RunConfig
+from tflgpu_flows._host import describe_host
+from tflgpu_flows._job import Job, Row
+from tflgpu_flows._locks import machine_lock
+from tflgpu_flows._schemas import FORMAT_VERSION
+from tflgpu_flows._store import Store
+from tflgpu_flows._zoo import Zoo, load_zoo
+
+
+@dataclass(frozen=True)
+class Run:
+    config: RunConfig
+    zoo: Zoo
+    device: Device
+    store: Store
+    started_at: datetime
+    id: str
+
+    def jobs(self, scratch: Path) -> list[Job]:
+        config = self.config
+        matrix = itertools.product(self.zoo.entries, config.profiles, config.precisions)
+        return [
+            Job(
+                run_id=self.id,
+                number=number,
+                entry=entry,
+                profile=profile,
+                precision=precision,
+                device=self.device,
+                schedule=config.schedule or ("cpu" if self.device.kind == "cpu" else "gpu"),
+                seed=config.seed,
+                stage_timeout_seconds=config.stage_timeout_seconds,
+                benchmark_seconds=config.benchmark_seconds,
+                driver_cache=scratch / str(number),
+            )
+            for number, (entry, profile, precision) in enumerate(matrix)
+        ]
+
+    def row(self) -> Row:
+        """The columns of `runs` that are known from the start."""
+        device = self.device
+        return describe_host() | {
+            "run_id": self.id,
+            "series": self.zoo.name or derive_series(self.config),
+            "format_version": FORMAT_VERSION,
+            "started_at": self.started_at,
+            "seed": self.config.seed,
+            "config_json": json.dumps(self.config.model_dump(), default=str),
+            "device": device.name,
+            "device_kind": device.kind,
+            "device_vendor": device.vendor,
+            "device_compute_units": device.compute_units,
+            "opencl_platform": device.platform,
+            "opencl_version": device.version,
+            "driver_version": device.driver,
+        }
+
+
+def prepare_run(config: RunConfig) -> Run:
+    for profile in config.profiles:
+        check_choice("profile", profile, tuple(PROFILES))
+    for precision in config.precisions:
+        check_choice("precision", precision, PRECISIONS)
+    if config.schedule is not None:
+        check_choice("schedule", config.schedule, SCHEDULES)
+    zoo = load_zoo(config.paths)
+    with machine_lock(exclusive=False):
+        device = choose_device(config.device)
+    store = Store(config.out)
+    store.prepare()
+    now = datetime.now(UTC)
+    return Run(config, zoo, device, store, now, f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}")
+
+
+def derive_series(config: RunConfig) -> str:
+    """The same for two calls that ask for the same work, in whatever order."""
+    paths = sorted({path.resolve() for path in config.paths})
+    asked = [paths, sorted(config.profiles), sorted(config.precisions), config.device, config.schedule]
+    return f"{paths[0].stem}-{hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:8]}"

@@ -1,0 +1,176 @@
+"""The stages that run in a job's child process. Each gives back plain rows and text."""
+
+import hashlib
+import json
+import time
+from dataclasses import asdict, dataclass, field
+from functools import partial
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._transform import Transformed, transform
+from tflgpu_core.runtime._compiled import CompiledModel, describe_compiled, profile_kernels
+from tflgpu_core.runtime._timing import Timing, time_alternating
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._inputs import make_inputs
+from tflgpu_core.validation._reference import CpuRunner, Reference
+from tflgpu_core.validation._verdict import validate
+from tflgpu_flows._job import Job, Row
+
+_PROFILE_REPEATS = 5
+_OUTPUT_ROLES = ("output", "pre_activation")
+
+
+@dataclass(frozen=True)
+class Findings:
+    columns: Row = field(default_factory=dict)  # Of the job's row in `models`.
+    rows: dict[str, list[Row]] = field(default_factory=dict)  # By table.
+    artifacts: dict[str, tuple[str, str]] = field(default_factory=dict)  # Suffix and text, by column.
+    latency: Row = field(default_factory=dict)  # Columns of the row that the benchmark completes.
+
+
+class Stages:
+    """Each stage leaves here what the next one needs."""
+
+    _plan: Plan
+    _transformed: Transformed
+    _compiled: CompiledModel
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def parse(self, sha256: str | None) -> Findings:
+        entry = self._job.entry
+        model = read_model(entry.path)
+        found = hashlib.sha256(model.content).hexdigest()
+        if sha256 not in (None, found):
+            raise InvalidModelError(f"the file's sha256 is {found}, but {sha256} was expected")
+        self._plan = plan = make_plan(
+            model, profile=self._job.profile, signature=entry.signature, input_shapes=entry.input_shapes
+        )
+        columns = {
+            "sha256": found,
+            "file_bytes": len(model.content),
+            "input_shapes": [list(shape) for shape in plan.input_shapes],
+            "total_ops": plan.coverage.total_ops,
+            "gpu_ops": plan.coverage.gpu_ops,
+            "partitions": plan.coverage.partitions,
+        }
+        ops = [
+            {
+                "op_index": op.index,
+                "op": op.op,
+                "op_version": op.version,
+                "is_custom": op.is_custom,
+                "on_gpu": op.on_gpu,
+                "partition": op.partition,
+                "reasons": op.reasons,
+                "hazards": op.hazards,
+            }
+            for op in plan.ops
+        ]
+        return Findings(
+            columns, {"ops": ops}, {"plan_path": (".json", json.dumps(plan.describe(), indent=1))}
+        )
+
+    def transform(self) -> Findings:
+        self._transformed = transform(self._plan)
+        passes = [
+            {
+                "partition": partition,
+                "pass_index": index,
+                "pass_name": report.name,
+                "rewrites": report.rewrites,
+                "nodes_before": report.nodes_before,
+                "nodes_after": report.nodes_after,
+                "duration_ms": report.seconds * 1e3,
+            }
+            for index, (partition, report) in enumerate(self._transformed.passes)
+        ]
+        return Findings({}, {"passes": passes}, {"graph_path": (".txt", self._transformed.describe())})
+
+    def compile(self) -> Findings:
+        self._compiled, cold_ms = self._timed_build()
+        info = describe_compiled(self._compiled)
+        columns = {
+            "launches": info.launches,
+            "unique_kernels": info.unique_kernels,
+            "activation_bytes": info.activation_bytes,
+            "constant_bytes": info.constant_bytes,
+        }
+        return Findings(columns, {}, {"source_path": (".cl", info.source)}, {"cold_compile_ms": cold_ms})
+
+    def validate(self, references: list[Reference]) -> Findings:
+        verdict = validate(
+            self._compiled,
+            self._plan,
+            make_inputs(self._plan, self._job.seed),
+            references,
+            precision=self._job.precision,
+            recompile=lambda plan: self._build(transform(plan)),
+        )
+        accuracy = [
+            asdict(comparison) | {"reference": verdict.reference} for comparison in verdict.comparisons
+        ]
+        for row in accuracy:
+            row["output_index" if row["role"] in _OUTPUT_ROLES else "op_index"] = row.pop("output")
+        columns = {"status": verdict.status, "message": verdict.message, "reference": verdict.reference}
+        return Findings(columns, {"accuracy": accuracy})
+
+    def load(self) -> Row:
+        """Builds from the driver cache that `compile` filled in another process, and runs once."""
+        self._compiled, warm_ms = self._timed_build()
+        inputs = make_inputs(self._plan, self._job.seed)
+        started = time.perf_counter()
+        self._compiled.run(inputs)
+        return {"warm_load_ms": warm_ms, "first_run_ms": (time.perf_counter() - started) * 1e3}
+
+    def steady_state(self, kernel_set: str, threads: int) -> Row:
+        inputs = make_inputs(self._plan, self._job.seed)
+        cpu = CpuRunner(bytes(self._plan.model.content), kernel_set, threads, self._job.entry.signature)
+        runners = {"ours": partial(self._compiled.run, inputs), "cpu": partial(cpu.run, inputs)}
+        timings = time_alternating(runners, self._job.benchmark_seconds)
+        return {
+            **_timing_columns("", timings["ours"]),
+            **_timing_columns("cpu_", timings["cpu"]),
+            "cpu_kernel_set": kernel_set,
+            "cpu_threads": threads,
+            "median_over_cpu": timings["ours"].median_ms / timings["cpu"].median_ms,
+        }
+
+    def profile(self) -> list[Row]:
+        inputs = make_inputs(self._plan, self._job.seed)
+        return [
+            {
+                "partition": kernel.partition,
+                "launch_index": kernel.index,
+                "kernel": kernel.name,
+                "kind": kernel.kind,
+                "op_indices": kernel.source_ops,
+                "global_size": kernel.global_size,
+                "local_size": kernel.local_size,
+                "flop_count": kernel.flops,
+                "moved_bytes": kernel.bytes_moved,
+                "duration_ms": kernel.seconds * 1e3,
+            }
+            for kernel in profile_kernels(self._compiled, inputs, _PROFILE_REPEATS)
+        ]
+
+    def _build(self, transformed: Transformed) -> CompiledModel:
+        job = self._job
+        return CompiledModel(transformed, job.device, precision=job.precision, schedule=job.schedule)
+
+    def _timed_build(self) -> tuple[CompiledModel, float]:
+        started = time.perf_counter()
+        compiled = self._build(self._transformed)
+        return compiled, (time.perf_counter() - started) * 1e3
+
+
+def _timing_columns(prefix: str, timing: Timing) -> Row:
+    return {
+        f"{prefix}median_ms": timing.median_ms,
+        f"{prefix}p90_ms": timing.p90_ms,
+        f"{prefix}min_ms": timing.min_ms,
+        f"{prefix}iqr_ms": timing.iqr_ms,
+        f"{prefix}timed_runs": timing.runs,
+    }
