@@ -26,6 +26,7 @@ class Tolerance:
 TOLERANCES = {"fp32": Tolerance(1e-3, 1e-6, 1e-2, 0.0), "fp16": Tolerance(2e-2, 1e-4, 5e-2, 2**-9)}
 # Below this variation, a tensor would look the same whatever the ops in front of it did.
 _FLAT_RELATIVE, _FLAT_ABSOLUTE = 1e-2, 1e-4
+_FLAT_SHARE = 0.9
 _SATURATED = (0.0, 1.0, -1.0, 6.0)
 # A few runs show only roughly how far apart correct runs of a quantised model can end.
 _CHAOS_MARGIN = 3.0
@@ -127,6 +128,16 @@ def is_nearly_constant(array: NDArray) -> bool:
     if array.dtype.kind not in "fc":
         return _variation(array) == 0
     return _variation(array) <= _FLAT_RELATIVE * _norm(array) + _FLAT_ABSOLUTE * math.sqrt(array.size)
+
+
+def is_mostly_flat(array: NDArray) -> bool:
+    """Whether the tensor is nearly constant but for a few elements, as a mask or a sure softmax is."""
+    if is_nearly_constant(array):
+        return True
+    if array.dtype.kind != "f" or array.size == 1:
+        return False
+    values = _widen(array[np.isfinite(array)])
+    return bool(np.mean(np.abs(values - np.median(values)) <= _FLAT_ABSOLUTE) >= _FLAT_SHARE)
 
 
 def _variation(array: NDArray) -> float:

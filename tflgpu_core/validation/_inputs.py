@@ -24,24 +24,31 @@ def _draw(rng: np.random.Generator, subgraph: Subgraph, tensor: Tensor, shape: S
     if tensor.type not in DTYPES or tensor.type in PACKED_BITS:
         raise UsageError(f"cannot make up values for input {tensor}, which is {tensor.type}")
     dtype = DTYPES[tensor.type]
-    if dtype.kind == "f":
+    if dtype.kind == "f" and not _is_cast_to_integer(subgraph, tensor.index):
         return np.asarray(rng.uniform(-1, 1, shape), dtype)
     if dtype.kind == "c":
         return np.asarray(rng.uniform(-1, 1, shape) + 1j * rng.uniform(-1, 1, shape), dtype)
     if dtype.kind == "b":
         low, high = 0, 1
     elif rows := _table_extent(subgraph, tensor.index):
-        low, high = 0, min(rows - 1, np.iinfo(dtype).max)
-    elif dtype.itemsize <= 2:
+        low, high = 0, min(rows - 1, np.iinfo(np.int32 if dtype.kind == "f" else dtype).max)
+    elif dtype.kind != "f" and dtype.itemsize <= 2:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     else:
         low, high = _SMALL
     return np.asarray(rng.integers(low, high, shape, endpoint=True), dtype)
 
 
+def _is_cast_to_integer(subgraph: Subgraph, index: int) -> bool:
+    """Such a float is an index or a size, and a fraction would always become zero."""
+    casts = (op for op in subgraph.operators if op.name == "CAST" and index in op.inputs)
+    return any("INT" in subgraph.tensors[result].type for op in casts for result in op.outputs)
+
+
 def _table_extent(subgraph: Subgraph, index: int) -> int | None:
     """The length of the shortest axis that the tensor indexes, if it is used as an index."""
-    aliases, extents = {index}, []
+    aliases = {index}
+    extents: list[int] = []
     for operator in subgraph.operators:
         if operator.is_custom or aliases.isdisjoint(operator.inputs[:2]):
             continue

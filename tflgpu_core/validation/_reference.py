@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from tflgpu_core._errors import InterpreterError, UsageError
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._compare import is_nearly_constant
+from tflgpu_core.validation._compare import is_mostly_flat
 from tflgpu_core.validation._dataflow import (
     before_final_activation,
     device_ops,
@@ -124,9 +124,7 @@ def run_reference(plan: Plan, inputs: Sequence[NDArray], kernel_set: str) -> Ref
 
 def _pre_activations(plan: Plan, outputs: Sequence[NDArray]) -> list[int]:
     flat = (
-        index
-        for index, array in zip(plan.subgraph.outputs, outputs, strict=True)
-        if is_nearly_constant(array)
+        index for index, array in zip(plan.subgraph.outputs, outputs, strict=True) if is_mostly_flat(array)
     )
     found = (before_final_activation(plan.subgraph, index) for index in flat)
     return [index for index in found if index is not None]
