@@ -1,0 +1,89 @@
+import pickle
+from dataclasses import replace
+
+import pytest
+
+from tflgpu_core._errors import DeviceError
+from tflgpu_core.runtime import _devices
+from tflgpu_core.runtime._devices import list_devices, open_device, probe
+
+choose_afresh = _devices.choose_device.__wrapped__
+
+
+@pytest.fixture
+def driver(tmp_path, monkeypatch):
+    """Makes the child misbehave as a driver would, just before it builds its kernel."""
+
+    def install(misdeed):
+        script = tmp_path / "probe.py"
+        script.write_text(f"import os, sys, time\nif sys.argv[1:]: {misdeed}\n")
+        with script.open("a") as file:
+            file.write(f"import runpy\nrunpy.run_path({str(_devices._PROBE)!r}, run_name='__main__')\n")
+        monkeypatch.setattr(_devices, "_PROBE", script)
+
+    return install
+
+
+def test_devices_are_numbered_with_gpus_first(device):
+    devices = list_devices()
+    assert devices[device.index] == device == pickle.loads(pickle.dumps(device))
+    assert [item.index for item in devices] == list(range(len(devices)))
+    assert devices == sorted(devices, key=lambda item: item.kind != "gpu")
+    assert device.compute_units > 0 and device.version.startswith("OpenCL")
+
+
+def test_a_device_is_chosen_by_index_kind_or_name(device):
+    assert choose_afresh(str(device.index)) == device
+    assert choose_afresh(device.name[1:-1].swapcase()).name == device.name
+    assert _devices._matches(device, device.kind) and _devices._matches(device, device.index)
+    assert not _devices._matches(replace(device, kind="cpu", name="no gpu here"), "gpu")
+
+
+@pytest.mark.parametrize("wanted", [99, -1, "abacus"])
+def test_an_unknown_device_is_answered_with_the_list(device, wanted):
+    with pytest.raises(DeviceError, match="no OpenCL device matches") as caught:
+        choose_afresh(wanted)
+    assert device.name in str(caught.value)
+
+
+def test_no_driver_is_answered_with_the_command_to_install_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path / "missing"))
+    monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)
+    assert list_devices() == []
+    with pytest.raises(DeviceError, match="apt-get install pocl-opencl-icd"):
+        choose_afresh(None)
+
+
+def test_a_crashing_driver_costs_only_the_child(device, driver):
+    driver("os.kill(os.getpid(), 11)")
+    with pytest.raises(
+        DeviceError, match=r"no OpenCL device works .*crashed \(Segmentation.*pocl-opencl-icd"
+    ):
+        choose_afresh(device.index)
+
+
+def test_a_hanging_driver_meets_the_deadline(device, driver, monkeypatch):
+    driver("time.sleep(60)")
+    monkeypatch.setattr(_devices, "DEADLINE_SECONDS", 0.3)
+    assert probe(device) == "the driver gave no answer within 0.3 s"
+
+
+def test_a_driver_that_exits_is_quoted(device, driver):
+    driver("sys.exit('ld: not found')")
+    assert probe(device) == "the driver ended the process with status 1: ld: not found"
+
+
+def test_a_chatty_driver_does_no_harm(device, driver):
+    driver("print('warning: {', end='')")
+    assert probe(device) is None
+
+
+def test_a_broken_compiler_is_a_fault(device, monkeypatch):
+    monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-Dprobe=0")
+    assert "BUILD_PROGRAM_FAILURE" in probe(device)
+
+
+def test_a_device_is_opened_by_name_where_the_numbering_differs(device):
+    assert open_device(replace(device, index=99)).name.strip() == device.name
+    with pytest.raises(DeviceError, match="not available"):
+        open_device(replace(device, name="abacus"))

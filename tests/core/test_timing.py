@@ -1,0 +1,24 @@
+import itertools
+import time
+
+from tflgpu_core.runtime._timing import time_alternating
+
+
+def test_runners_take_turns_and_are_timed_apart():
+    calls = []
+
+    def runner(name, seconds):
+        return lambda: (calls.append(name), time.sleep(seconds))
+
+    timings = time_alternating({"quick": runner("quick", 0.001), "slow": runner("slow", 0.02)}, 0.3)
+    assert [name for name, _ in itertools.groupby(calls)] == ["quick", "slow"] * 5
+    assert 1 <= timings["quick"].min_ms < 20 <= timings["slow"].min_ms
+    for name, timing in timings.items():
+        assert timing.min_ms <= timing.median_ms <= timing.p90_ms and timing.iqr_ms >= 0
+        assert 5 <= timing.runs <= calls.count(name) - 5
+
+
+def test_the_first_run_of_each_turn_is_not_counted():
+    delays = itertools.cycle([0.1, 0])
+    (timing,) = time_alternating({"cold": lambda: time.sleep(next(delays))}, 0).values()
+    assert timing.runs == 5 and timing.median_ms < 100
