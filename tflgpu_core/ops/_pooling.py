@@ -33,7 +33,7 @@ def _average(builder: Builder, x: Array, window: Window) -> Expr:
     for axis, extent in enumerate(x.shape[1:3]):
         starts = np.arange(window.output[axis]) * window.stride[axis] - window.before[axis]
         inside = np.minimum(starts + window.size[axis], extent) - np.maximum(starts, 0)
-        counts.append(inside if window.leaves(axis, extent) else window.size[axis])
+        counts.append(inside if window.leaves(axis, extent) else np.array([window.size[axis]]))
     return pool(builder, "add", x, window) / builder.constant(np.outer(*counts)[..., None], FLOAT32)
 
 

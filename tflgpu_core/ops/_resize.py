@@ -5,8 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._builder import MAX_ELEMENTS, Unsupported
 from tflgpu_core.graph._expr import Expr
 from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._operands import moved
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import known, real_result
 from tflgpu_core.ops._windows import image_of, real_input
@@ -20,6 +22,8 @@ def _new_size(op: Op) -> Pair:
     height, width = op.ints(1, count=2)
     if min(height, width) < 1:
         raise InvalidModelError(f"cannot resize to {height}×{width}")
+    if height * width > MAX_ELEMENTS:
+        raise Unsupported(f"tensors must have at most {MAX_ELEMENTS:,} elements")
     return height, width
 
 
@@ -32,9 +36,11 @@ def _positions(extent: int, count: int, align_corners: bool, half_pixel: bool) -
 @lowers("RESIZE_BILINEAR", real_result, known(1, "size"))
 def resize_bilinear(op: Op) -> Expr:
     x, size, options = real_input(op, 0, rank=4), _new_size(op), op.options("ResizeBilinearOptions")
+    centred = options.halfPixelCenters
+    if centred and options.alignCorners:
+        raise InvalidModelError("align_corners and half_pixel_centers exclude each other")
     if x.shape[1:3] == size:
         return x
-    centred = options.halfPixelCenters
     positions = [
         op.builder.constant(
             _positions(extent, count, options.alignCorners, centred) - _HALF * centred, FLOAT32
@@ -44,9 +50,15 @@ def resize_bilinear(op: Op) -> Expr:
     return op.builder.emit(Resample(image_of(x), size), [x, *positions], FLOAT32)
 
 
+def _repeats(picks: NDArray, extent: int) -> int:
+    """How often each position is picked, if all are picked in order and equally often; else 0."""
+    count = picks.size // max(extent, 1)
+    return count if np.array_equal(picks, np.arange(extent).repeat(count)) else 0
+
+
 @lowers("RESIZE_NEAREST_NEIGHBOR", known(1, "size"), moves_data=True)
 def resize_nearest_neighbor(op: Op) -> Expr:
-    x, options = op.input(0, rank=4), op.options("ResizeNearestNeighborOptions")
+    x, options = moved(op, rank=4), op.options("ResizeNearestNeighborOptions")
     batch, height, width, channels = x.shape
     nearest = []
     for extent, count in zip((height, width), _new_size(op), strict=True):
@@ -54,5 +66,10 @@ def resize_nearest_neighbor(op: Op) -> Expr:
             np.float64
         )
         nearest.append(np.minimum(np.floor(positions + 0.5 * options.alignCorners), extent - 1))
+    down, across = _repeats(nearest[0], height), _repeats(nearest[1], width)
+    if down and across:  # An index map, which can fuse into its reader.
+        spread = x.reshape(batch, height, 1, width, 1, channels)
+        repeated = op.builder.compute(spread, (batch, height, down, width, across, channels))
+        return repeated.reshape(batch, height * down, width * across, channels)
     pixels = op.builder.constant(nearest[0][:, None] * width, INT32) + op.builder.constant(nearest[1], INT32)
     return op.builder.gather(x.reshape(batch, height * width, channels), op.builder.compute(pixels), axis=1)

@@ -1,0 +1,61 @@
+"""Reads and checks the operands of ops that move data."""
+
+from __future__ import annotations
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._expr import Array, Iota
+from tflgpu_core.ops._op import Op
+from tflgpu_kernels._formula import FLOAT32, Shape
+from tflgpu_kernels._primitives import Pair
+
+
+def moved(op: Op, position: int = 0, rank: int | None = None) -> Array:
+    """An input whose elements are copied to the output.
+
+    The CPU copies bytes, so where the two are quantised differently the stored values are what moves.
+    """
+    real, grid, output = op.input(position, rank), op.tensor(position).quantization, op.output()
+    same_grid = grid is not None and grid.scale.size == 1 and grid.matches(output.quantization)
+    return real if same_grid or output.type == "FLOAT32" else op.stored(position)
+
+
+def scalar(op: Op, position: int, like: Array | None = None) -> Array:
+    """An input of one element, in the form (real or stored) of the array that it goes into."""
+    stored = op.stored(position)
+    value = op.input(position) if like is not None and like.dtype == FLOAT32 else stored
+    if value.size != 1 or (like is not None and value.dtype != like.dtype):
+        wanted = "one value" if like is None else f"one {like.dtype} value"
+        raise InvalidModelError(
+            f"its input {position} must be {wanted}, not {stored.dtype}{list(stored.shape)}"
+        )
+    return value.reshape()
+
+
+def indices(op: Op, position: int, shape: Shape | None = None) -> Array:
+    """Integers that may arrive at run time."""
+    array = op.stored(position)
+    if array.dtype.kind != "i" or shape not in (None, array.shape):
+        wanted = "integers" if shape is None else f"integers of shape {list(shape)}"
+        raise InvalidModelError(
+            f"its input {position} must be {wanted}, not {array.dtype}{list(array.shape)}"
+        )
+    return array
+
+
+def extents(op: Op, position: int, role: str, count: int | None = None, least: int = 0) -> Shape:
+    """Known sizes or counts."""
+    values = op.ints(position, count)
+    if min(values, default=least) < least:
+        raise InvalidModelError(f"its {role} must be at least {least}, not {values}")
+    return tuple(values)
+
+
+def pairs(op: Op, position: int, role: str, count: int) -> list[Pair]:
+    """Known widths, in front of and behind each of `count` axes."""
+    widths = extents(op, position, role, 2 * count)
+    return list(zip(widths[::2], widths[1::2], strict=True))
+
+
+def along(axis: int, shape: Shape) -> Iota:
+    """Each point's coordinate on one axis, to be broadcast over `shape`."""
+    return Iota((shape[axis], *(1,) * (len(shape) - 1 - axis)))

@@ -1,0 +1,56 @@
+"""Ops that put elements around or between those of a tensor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ai_edge_litert.schema_py_generated import MirrorPadMode
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._expr import Array, Expr, Iota, call
+from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._operands import extents, moved, pairs, scalar
+from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import known
+
+
+@lowers("PAD", known(1, "paddings"), moves_data=True)
+@lowers("PADV2", known(1, "paddings"), moves_data=True)
+def pad(op: Op) -> Expr:
+    x = op.input(0)
+    return op.builder.pad(x, pairs(op, 1, "paddings", x.rank), scalar(op, 2, like=x) if op.has(2) else None)
+
+
+@lowers("MIRROR_PAD", known(1, "paddings"), moves_data=True)
+def mirror_pad(op: Op) -> Expr:
+    """SYMMETRIC repeats the element at the edge, and REFLECT does not."""
+    x, skipped = moved(op), int(op.options("MirrorPadOptions").mode == MirrorPadMode.REFLECT)
+    for axis, (before, after) in enumerate(pairs(op, 1, "paddings", x.rank)):
+        extent = x.shape[axis]
+        if not before and not after:
+            continue
+        if max(before, after) > extent - skipped:
+            raise InvalidModelError(f"cannot mirror {max(before, after)} elements of an axis of {extent}")
+        position = Iota((before + extent + after,)) - before
+        folded = call("max", position, skipped - 1 - position)
+        folded = call("min", folded, 2 * extent - 1 - skipped - position)
+        x = op.builder.gather(x, op.builder.compute(folded), axis)
+    return x
+
+
+def dilate(builder: Builder, x: Array, factors: Sequence[int], fill: Array | None = None) -> Array:
+    """Moves neighbours `factor` apart along each axis."""
+    spread = x.reshape(*itertools.chain(*((extent, 1) for extent in x.shape)))
+    gaps = itertools.chain(*(((0, 0), (0, factor - 1)) for factor in factors))
+    axes = list(zip(x.shape, factors, strict=True))
+    padded = builder.pad(spread, list(gaps), fill).reshape(*map(math.prod, axes))
+    return builder.slice(padded, [range((extent - 1) * factor + 1) for extent, factor in axes])
+
+
+@lowers("DILATE", known(1, "dilations"), moves_data=True)
+def dilate_with_value(op: Op) -> Expr:
+    x = moved(op)
+    return dilate(op.builder, x, extents(op, 1, "dilations", x.rank, least=1), scalar(op, 2, like=x))
