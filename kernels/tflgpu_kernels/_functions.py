@@ -50,14 +50,16 @@ def _round_half_away(x: NDArray) -> Any:
     return whole + np.where(np.abs(x - whole) >= 0.5, np.sign(x), 0)
 
 
-# Integer division by zero traps on a CPU device, so a zero divisor counts as 1.
-_SAFE_DIVISOR = "({1} == ({T})0 ? ({T})1 : {1})"
+# On a CPU device integer division traps on x / 0 and on the lowest integer / -1. Both divide by 1 instead.
+_BY_MINUS_ONE = "({1} < ({T})0 && {1} == ({T})(-1))"
+_SAFE_DIVISOR = "({1} == ({T})0 || " + _BY_MINUS_ONE + " ? ({T})1 : {1})"
+_QUOTIENT = _BY_MINUS_ONE + " ? -{0} : {0} / " + _SAFE_DIVISOR
 
 FUNCTIONS: dict[str, Function] = {
     "add": _for_all(np.add, "{0} + {1}"),
     "sub": _for_all(np.subtract, "{0} - {1}"),
     "mul": _for_all(np.multiply, "{0} * {1}"),
-    "div": Function(_divide, "{0} / {1}", "{0} / " + _SAFE_DIVISOR),  # Integers round toward zero.
+    "div": Function(_divide, "{0} / {1}", _QUOTIENT),  # Integers round toward zero.
     "rem": Function(_remainder, "fmod({0}, {1})", "{0} % " + _SAFE_DIVISOR),  # The sign of the dividend.
     "neg": _for_all(np.negative, "-{0}"),
     "abs": _for_all(np.abs, "{0} <= ({T})0 ? ({T})0 - {0} : {0}"),
@@ -72,6 +74,11 @@ FUNCTIONS: dict[str, Function] = {
     "and": Function(np.bitwise_and, None, "{0} & {1}"),
     "or": Function(np.bitwise_or, None, "{0} | {1}"),
     "xor": Function(np.bitwise_xor, None, "{0} ^ {1}"),
+    # The count is from 0 to the width of the type, less one.
+    "shift_left": Function(np.left_shift, None, "{0} << {1}"),
+    "shift_right": Function(np.right_shift, None, "{0} >> {1}"),
+    # The 32 bits of the first argument, as the type of the second.
+    "reinterpret": _for_all(lambda x, like: x.view(like.dtype), "as_{T}({0})"),
     "floor": Function(np.floor, "floor({0})"),
     "ceil": Function(np.ceil, "ceil({0})"),
     "round_half_even": Function(np.rint, "rint({0})"),

@@ -224,7 +224,58 @@ class Concat:
         return tuple(self.rows * width for width in self.widths)
 
 
-Head = Conv | MatMul | Depthwise | Pool | Resample | Reduce | Gather | Concat
+@dataclass(frozen=True)
+class Scan:
+    """Running sums of `[outer, extent, inner]` along its middle axis. Each one is computed serially."""
+
+    outer: int
+    extent: int
+    inner: int
+    exclusive: bool
+    reverse: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.outer, self.extent, self.inner
+
+    @property
+    def operand_sizes(self) -> Shape:
+        return (math.prod(self.shape),)
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Merge:
+    """One round of a merge sort of `[rows, extent]`, whose keys are distinct within a row.
+
+    A row is made of descending runs of length `run`. Every `ways` of them are merged, and the first
+    `keep` keys of the merged run are kept. The last run of a row may be short, before and after.
+    """
+
+    rows: int
+    extent: int
+    run: int
+    ways: int
+    keep: int
+
+    @property
+    def shape(self) -> Shape:
+        whole, rest = divmod(self.extent, self.run * self.ways)
+        return self.rows, whole * self.keep + min(rest, self.keep)
+
+    @property
+    def operand_sizes(self) -> Shape:
+        return (self.rows * self.extent,)
+
+    @property
+    def flops(self) -> int:
+        return self.rows * self.extent * self.ways * self.run.bit_length()
+
+
+Head = Conv | MatMul | Depthwise | Pool | Resample | Reduce | Gather | Concat | Scan | Merge
 
 
 @dataclass(frozen=True)

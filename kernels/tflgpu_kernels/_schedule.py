@@ -7,6 +7,7 @@ from typing import assert_never
 
 from tflgpu_kernels._formula import DType, Map, Step
 from tflgpu_kernels._kernel import Kernel, Operand, Site, Target
+from tflgpu_kernels._ordered import schedule_merge, schedule_scan
 from tflgpu_kernels._primitives import (
     Concat,
     Conv,
@@ -14,10 +15,12 @@ from tflgpu_kernels._primitives import (
     Fused,
     Gather,
     MatMul,
+    Merge,
     Pool,
     Primitive,
     Reduce,
     Resample,
+    Scan,
 )
 from tflgpu_kernels._product import as_product
 from tflgpu_kernels._product_cpu import schedule_on_cpu
@@ -56,5 +59,9 @@ def schedule(primitive: Primitive, operands: Sequence[Operand], result: DType, t
             return schedule_gather(head, site)
         case Concat():
             return schedule_concat(head, site)
+        case Scan():
+            return schedule_scan(head, site)
+        case Merge():
+            return schedule_merge(head, site)
         case _:
             assert_never(head)

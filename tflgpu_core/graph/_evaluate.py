@@ -17,10 +17,12 @@ from tflgpu_kernels._primitives import (
     Fused,
     Gather,
     MatMul,
+    Merge,
     Pool,
     Primitive,
     Reduce,
     Resample,
+    Scan,
     Window,
     neutral_element,
 )
@@ -74,6 +76,10 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
             return np.where(valid, np.take_along_axis(x, np.where(valid, indices, 0), axis=2), 0)
         case Concat():
             return np.concatenate([part.reshape(op.rows, -1) for part in operands], axis=1)
+        case Scan():
+            return _scan(op, operands[0].reshape(op.shape))
+        case Merge():
+            return _merge(op, operands[0].reshape(op.rows, op.extent))
         case _:
             assert_never(op)
 
@@ -144,6 +150,21 @@ def _conv(op: Conv, image: NDArray, weights: NDArray) -> NDArray:
         for tap, matrix in zip(taps, by_tap, strict=True)
     )
     return np.asarray(sum(products)).swapaxes(0, 1)
+
+
+def _scan(op: Scan, x: NDArray) -> NDArray:
+    direction = -1 if op.reverse else 1
+    sums = np.cumsum(x[:, ::direction], axis=1, dtype=x.dtype)
+    if op.exclusive:
+        sums = np.concatenate([np.zeros_like(sums[:, :1]), sums[:, :-1]], axis=1)
+    return sums[:, ::direction]
+
+
+def _merge(op: Merge, keys: NDArray) -> NDArray:
+    span = op.run * op.ways
+    padded = np.pad(keys, [(0, 0), (0, -op.extent % span)], constant_values=keys.min())
+    kept = np.sort(padded.reshape(op.rows, -1, span))[..., ::-1][..., : op.keep]
+    return kept.reshape(op.rows, -1)[:, : op.shape[1]]
 
 
 def _interpolate(image: NDArray, positions: NDArray, axis: int) -> NDArray:

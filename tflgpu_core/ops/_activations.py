@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
@@ -53,6 +54,15 @@ def _register(name: str, function: Callable[[Expr], Expr]) -> None:
 
 for _name, _function in _ACTIVATIONS.items():
     _register(_name, _function)
+
+
+@lowers("GELU", real_result)
+def gelu(op: Op) -> Expr:
+    x = op.input(0)
+    if op.options("GeluOptions").approximate:
+        # (1 + tanh(u)) / 2 = sigmoid(2u)
+        return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
+    return 0.5 * x * call("erfc", x * -math.sqrt(0.5))
 
 
 @lowers("PRELU", real_result)

@@ -2,14 +2,132 @@
 
 from __future__ import annotations
 
-from tflgpu_core.graph._expr import call
+import functools
+import operator
+from collections.abc import Callable
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._expr import Expr, call, select
 from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import Rule, real_result, rule
+
+_TERMS_PER_KERNEL = 16
+_MULTIPLIED_OUT = (2, 3, 4)  # Exponents for which products are as accurate as pow, and far faster.
 
 
-def _register_with_activation(name: str, function: str) -> None:
-    lowers(name, clamping_activation)(lambda op: activate(op, call(function, op.input(0), op.input(1))))
+@rule("the result must not be bool")
+def numeric_result(op: Op) -> bool:
+    return op.output().type != "BOOL"
+
+
+def _sign(x: Expr) -> Expr:
+    return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+def _squared_difference(a: Expr, b: Expr) -> Expr:
+    difference = a - b
+    return difference * difference
+
+
+def _overshoots(remainder: Expr, divisor: Expr) -> Expr:
+    """Whether a quotient that was rounded toward zero lies above the true one."""
+    return call("and", call("ne", remainder, 0), call("ne", remainder < 0, divisor < 0))
+
+
+def _floor_mod(a: Expr, b: Expr) -> Expr:
+    remainder = call("rem", a, b)
+    return select(_overshoots(remainder, b), remainder + b, remainder)
+
+
+def _floor_div(a: Expr, b: Expr) -> Expr:
+    remainder, quotient = call("rem", a, b), a / b
+    if a.dtype.kind == "f":
+        # The remainder is exact, whereas a / b may round across a whole number. It is NaN if a is infinite.
+        whole = call("round_half_even", (a - remainder) / b)
+        return select(
+            call("eq", remainder, remainder), whole - _overshoots(remainder, b).cast(a.dtype), quotient
+        )
+    return quotient - _overshoots(remainder, b).cast(a.dtype)
+
+
+def _register(name: str, arity: int, function: Callable[..., Expr], *rules: Rule) -> None:
+    lowers(name, *rules)(lambda op: activate(op, function(*map(op.input, range(arity)))))
+
+
+def _of(function: str) -> Callable[..., Expr]:
+    return functools.partial(call, function)
 
 
 for _name in ("ADD", "SUB", "MUL", "DIV"):
-    _register_with_activation(_name, _name.lower())
+    _register(_name, 2, _of(_name.lower()), numeric_result, clamping_activation)
+for _name in ("CEIL", "COS", "EXP", "FLOOR", "SIN"):
+    _register(_name, 1, _of(_name.lower()), real_result)
+for _name in ("MAXIMUM", "STABLEHLO_MAXIMUM"):
+    _register(_name, 2, lambda a, b: call("max", b, a))  # As on the CPU, a NaN comes through from b.
+for _name in ("MINIMUM", "STABLEHLO_MINIMUM"):
+    _register(_name, 2, lambda a, b: call("min", b, a))
+_register("ABS", 1, _of("abs"), numeric_result)
+_register("ATAN2", 2, _of("atan2"), real_result)
+_register("FLOOR_DIV", 2, _floor_div, numeric_result)
+_register("FLOOR_MOD", 2, _floor_mod, numeric_result)
+_register("NEG", 1, operator.neg, numeric_result)
+_register("ROUND", 1, _of("round_half_even"), real_result)
+_register("SIGN", 1, _sign, numeric_result)
+_register("SQUARE", 1, lambda x: x * x, numeric_result)
+_register("SQUARED_DIFFERENCE", 2, _squared_difference, numeric_result)
+_register("STABLEHLO_ADD", 2, operator.add, numeric_result)
+_register("STABLEHLO_MULTIPLY", 2, operator.mul, numeric_result)
+
+
+def _within_domain(op: Op) -> Expr:
+    """A quantised result cannot hold a NaN, so a negative operand counts as zero."""
+    return op.input(0) if op.output().quantization is None else call("max", op.input(0), 0)
+
+
+@lowers("LOG", real_result)
+def log(op: Op) -> Expr:
+    return call("log", _within_domain(op))
+
+
+@lowers("SQRT", real_result)
+def sqrt(op: Op) -> Expr:
+    return call("sqrt", _within_domain(op))
+
+
+@lowers("RSQRT", real_result)
+def rsqrt(op: Op) -> Expr:
+    return 1 / call("sqrt", _within_domain(op))
+
+
+@lowers("POW", numeric_result)
+def power(op: Op) -> Expr:
+    base, exponent = op.input(0), op.input(1)
+    general = call("pow", base, exponent) if base.dtype.kind == "f" else _integer_power(base, exponent)
+    if op.is_static(1) and exponent.size == 1 and general.shape == base.shape:
+        times = op.builder.static_data(exponent).item()
+        if times in _MULTIPLIED_OUT:
+            return functools.reduce(operator.mul, [base] * int(times))
+    return general
+
+
+def _integer_power(base: Expr, exponent: Expr) -> Expr:
+    """By repeated squaring. Past the type's width only 0 and ±1 do not overflow, and parity decides those."""
+    width = 8 * base.dtype.itemsize
+    exponent = call("min", exponent, call("and", exponent, 1) + (width - 2))
+    result = select(call("and", exponent, 1), base, 1)
+    for bit in range(1, (width - 1).bit_length()):
+        base = base * base
+        result = select(call("and", exponent, 1 << bit), result * base, result)
+    return result
+
+
+@lowers("ADD_N", numeric_result)
+def add_n(op: Op) -> Expr:
+    total: Expr = op.input(0)
+    for count, term in enumerate(op.inputs()[1:], start=1):
+        if term.shape != total.shape:
+            raise InvalidModelError(f"its inputs differ in shape: {list(total.shape)} and {list(term.shape)}")
+        total = (total if count % _TERMS_PER_KERNEL else op.builder.compute(total)) + term
+    return total

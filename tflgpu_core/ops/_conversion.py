@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from tflgpu_core.graph._expr import Expr
+import math
+
+import numpy as np
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._expr import Call, Expr, Iota, Literal, call, clamp, select
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import lowers
-from tflgpu_core.ops._rules import known, real_result
-from tflgpu_kernels._formula import FLOAT32
+from tflgpu_core.ops._rules import known, real_result, rule
+from tflgpu_core.tflite._model import DTYPES
+from tflgpu_kernels._formula import FLOAT32, INT32, INT64, DType
 
 
 @lowers("QUANTIZE", real_result)
@@ -20,3 +26,72 @@ def requantize(op: Op) -> Expr:
 def densify(op: Op) -> Expr:
     """Sparse constants are made dense as they are read."""
     return op.stored(0)
+
+
+@rule("the result must not be int4")
+def unpacked_result(op: Op) -> bool:
+    return op.output().type != "INT4"
+
+
+@lowers("CAST", unpacked_result)
+def cast(op: Op) -> Expr:
+    """Ignores quantisation. Integers wrap; floats saturate, and a NaN gives the highest integer."""
+    x, dtype = op.stored(0), DTYPES[op.output().type]
+    if x.dtype.kind != "f" or dtype.kind not in "iu":
+        return x.cast(dtype)
+    real, limits = x.cast(FLOAT32), np.iinfo(dtype)
+    return select(real < float(limits.max + 1), call("max", real, float(limits.min)).cast(dtype), limits.max)
+
+
+def reinterpret(x: Expr, dtype: DType) -> Expr:
+    """The bits of a 32-bit type as another."""
+    return Call(x.shape, dtype, "reinterpret", (x, Literal((), dtype, 0)))
+
+
+@rule("tensors must be float32 or whole-byte integers")
+def plain_bits(op: Op) -> bool:
+    return not any(tensor.type in ("BOOL", "FLOAT16", "INT4") for tensor in op.tensors)
+
+
+@lowers("BITCAST", plain_bits)
+def bitcast(op: Op) -> Expr:
+    """Little-endian. A narrower type adds a last axis of parts, and a wider one consumes it."""
+    x, dtype = op.stored(0), DTYPES[op.output().type]
+    width, new_width = 8 * x.dtype.itemsize, 8 * dtype.itemsize
+    if width > new_width:
+        x = x.reshape(*x.shape, 1)
+    bits = reinterpret(x, INT32) if x.dtype == FLOAT32 else x
+    if width > new_width:
+        bits = call("shift_right", bits.cast(INT64), Iota((width // new_width,), INT64) * new_width)
+    elif width < new_width:
+        parts = new_width // width
+        if x.shape[-1:] != (parts,):
+            raise InvalidModelError(
+                f"{x.dtype}{list(x.shape)} needs a last axis of {parts} to become {dtype}"
+            )
+        unsigned = call("and", bits.cast(INT64), 2**width - 1)
+        placed = call("shift_left", unsigned, Iota((parts,), INT64) * width)
+        bits = op.builder.reduce("add", placed, [x.rank - 1]).reshape(*x.shape[:-1])
+    return reinterpret(bits.cast(INT32), dtype) if dtype == FLOAT32 else bits.cast(dtype)
+
+
+@rule("narrow_range must be off")
+def full_range(op: Op) -> bool:
+    """The CPU refuses it, so there is no result to agree with."""
+    return not op.options("FakeQuantOptions").narrowRange
+
+
+@lowers("FAKE_QUANT", real_result, full_range)
+def fake_quant(op: Op) -> Expr:
+    """Rounds to a grid over [min, max], shifted so that zero lies on it."""
+    options = op.options("FakeQuantOptions")
+    if not (2 <= options.numBits <= 16 and 0 < options.max - options.min < math.inf):
+        raise InvalidModelError(f"{options.numBits} bits over [{options.min}, {options.max}] make no grid")
+    steps, least, most = np.array([2**options.numBits - 1, options.min, options.max], FLOAT32)
+    step = (most - least) / steps
+    zero = np.floor(np.clip(-least / step, 0, steps) + np.float32(0.5))
+    low, high, scale, inverse = (
+        op.builder.constant(number, FLOAT32)
+        for number in (-zero * step, (steps - zero) * step, step, 1 / step)
+    )
+    return call("round_half_away", (clamp(op.input(0), low, high) - low) * inverse) * scale + low

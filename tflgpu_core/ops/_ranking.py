@@ -1,0 +1,115 @@
+"""Ops that find the positions of the largest or smallest elements.
+
+Ties go to the first position and a NaN loses to every number. To that end each element becomes one
+int64 key, with its order in the high half and its position in the low half. Keys are distinct, and
+half-precision storage leaves them alone.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._expr import Array, Expr, Iota, call, select
+from tflgpu_core.ops._conversion import reinterpret
+from tflgpu_core.ops._op import Op, resolve_axis
+from tflgpu_core.ops._registry import lowers
+from tflgpu_core.ops._rules import known
+from tflgpu_core.tflite._model import DTYPES
+from tflgpu_kernels._formula import FLOAT32, INT32, INT64, DType, ceil_div
+from tflgpu_kernels._primitives import Combiner, Merge
+
+_HALF = 2**32
+_INFINITY_BITS = 0x7F800000
+_MERGE_WAYS = 16
+
+
+def _order(x: Expr, largest: bool = True) -> Expr:
+    """Values in the range of int32 that are higher for the elements that win. Not for int64."""
+    if x.dtype.kind != "f":
+        order = x.cast(INT64) - 2**31 if x.dtype == np.uint32 else x.cast(INT64)
+        return order if largest else -1 - order
+    bits = reinterpret(x.cast(FLOAT32), INT32)
+    magnitude = call("and", bits, 2**31 - 1)
+    order = select(bits < 0 if largest else bits >= 0, -magnitude, magnitude)
+    return select(magnitude > _INFINITY_BITS, -(2**31), order).cast(INT64)
+
+
+def _keys(order: Expr, axis: int) -> Expr:
+    positions = Iota((order.shape[axis], *[1] * (order.rank - 1 - axis)), INT64)
+    return order * _HALF + (_HALF - 1 - positions)
+
+
+def _positions(keys: Expr) -> Expr:
+    return (_HALF - 1 - call("and", keys, _HALF - 1)).cast(INT32)
+
+
+def _index_type(op: Op, output: int, extent: int) -> DType:
+    dtype = DTYPES[op.output(output).type]
+    if dtype.kind != "i" or extent - 1 > np.iinfo(dtype).max:
+        raise InvalidModelError(f"{dtype} cannot hold the positions along an axis of {extent}")
+    return dtype
+
+
+def _arg_extreme(op: Op, combiner: Combiner) -> Expr:
+    x = op.stored(0)
+    axis = resolve_axis(op.ints(1, count=1)[0], x.rank)
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    if x.shape[axis] == 0 and 0 not in shape:
+        raise InvalidModelError(f"axis {axis} of {list(x.shape)} is empty")
+    if x.dtype == INT64:
+        order = call("eq", x, op.builder.reduce(combiner, x, [axis])).cast(INT64)
+    else:
+        order = _order(x, largest=combiner == "max")
+    best = op.builder.reduce("max", _keys(order, axis), [axis]).reshape(*shape)
+    return _positions(best).cast(_index_type(op, 0, x.shape[axis]))
+
+
+@lowers("ARG_MAX", known(1, "axis"))
+def arg_max(op: Op) -> Expr:
+    return _arg_extreme(op, "max")
+
+
+@lowers("ARG_MIN", known(1, "axis"))
+def arg_min(op: Op) -> Expr:
+    return _arg_extreme(op, "min")
+
+
+def _top_positions(builder: Builder, order: Expr, count: int) -> Array:
+    """The first `count` positions of each row of a matrix, by descending order."""
+    keys = builder.compute(_keys(order, 1))
+    if count == 1:
+        keys = builder.reduce("max", keys, [1])
+    run = 1
+    while run < keys.shape[1]:
+        rows, extent = keys.shape
+        ways = min(_MERGE_WAYS, ceil_div(extent, run))
+        merge = Merge(rows, extent, run, ways, keep=min(run * ways, count))
+        keys, run = builder.emit(merge, [keys], INT64), merge.keep
+    return builder.compute(_positions(keys))
+
+
+@lowers("TOPK_V2", known(1, "number k"))
+def top_k(op: Op) -> list[Expr]:
+    builder, x, (count,) = op.builder, op.stored(0), op.ints(1, count=1)
+    extent = x.shape[resolve_axis(-1, x.rank)]
+    if not 0 <= count <= extent:
+        raise InvalidModelError(f"it cannot take {count} elements from an axis of {extent}")
+    if len(op.operator.outputs) != 2:
+        raise InvalidModelError(f"it has {len(op.operator.outputs)} outputs, not 2")
+    rows = x.reshape(math.prod(x.shape[:-1]), extent)
+    if count == 0 or x.size == 0:
+        positions = builder.full((rows.shape[0], count), 0, INT32)
+    elif x.dtype == INT64:
+        # The sort is stable, so sorting by the low halves and then by the high ones sorts by both.
+        by_low = _top_positions(builder, call("and", rows, _HALF - 1) - 2**31, extent)
+        high = call("shift_right", builder.gather(rows, by_low, 1, batch_axes=1), 32)
+        positions = builder.gather(by_low, _top_positions(builder, high, count), 1, batch_axes=1)
+    else:
+        positions = _top_positions(builder, _order(rows), count)
+    shape = (*x.shape[:-1], count)
+    values = builder.gather(rows, positions, 1, batch_axes=1)
+    return [values.reshape(*shape), positions.reshape(*shape).cast(_index_type(op, 1, extent))]
