@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` and `inspect` answer at once."""
 
+import io
 import json
 import os
 import signal
@@ -118,6 +119,8 @@ def _split(listed: str) -> list[str]:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's name need not fit the locale.
     try:
         _app()
     except Exception as error:

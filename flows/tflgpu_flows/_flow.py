@@ -1,7 +1,6 @@
 """The Prefect flow: a task checks each job, and another benchmarks it."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from tflgpu_flows._job import FAILING_STATUSES, Job
 from tflgpu_flows._pipeline import Result, benchmark_model, check_model
+from tflgpu_flows._places import scratch_folder
 from tflgpu_flows._progress import announce, printable, show_count
 from tflgpu_flows._run import Run
 from tflgpu_flows._store import Store
@@ -59,8 +59,8 @@ def run_flow(run: Run) -> list[Result]:
         if failed:
             raise _FailedModelsError(f"{failed} of {len(jobs)} models failed")
 
-    with tempfile.TemporaryDirectory(prefix="tflgpu-") as scratch, suppress(_FailedModelsError):
-        run_zoo(Path(scratch))
+    with scratch_folder() as scratch, suppress(_FailedModelsError):
+        run_zoo(scratch)
     return sorted(results, key=lambda result: result.job.number)
 
 

@@ -1,16 +1,36 @@
 """Where files that outlive a run are kept, and how any file is written."""
 
 import os
+import shutil
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 
 def cache_folder(name: str) -> Path:
     folder = platformdirs.user_cache_path("tflgpu") / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Not in /tmp, which may forbid running the code that PoCL caches. Clears up after killed runs."""
+    root = cache_folder("scratch")
+    with ExitStack() as stack:
+        with FileLock(cache_folder("locks") / "scratch"):
+            for other in root.iterdir():
+                with suppress(OSError), FileLock(other / "in-use", timeout=0):
+                    shutil.rmtree(other)
+            folder = Path(tempfile.mkdtemp(dir=root))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(FileLock(folder / "in-use"))
+        yield folder
 
 
 def write_atomically(path: Path, content: bytes) -> None:

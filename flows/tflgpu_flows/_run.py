@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import os
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -54,7 +55,7 @@ class Run:
         device = self.device
         return describe_host() | {
             "run_id": self.id,
-            "series": self.zoo.name or derive_series(self.config),
+            "series": self.zoo.name or _derive_series(self.config),
             "format_version": FORMAT_VERSION,
             "started_at": self.started_at,
             "seed": self.config.seed,
@@ -85,8 +86,8 @@ def prepare_run(config: RunConfig) -> Run:
     return Run(config, zoo, device, store, now, f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}")
 
 
-def derive_series(config: RunConfig) -> str:
+def _derive_series(config: RunConfig) -> str:
     """The same for two calls that ask for the same work, in whatever order."""
-    paths = sorted({path.resolve() for path in config.paths})
+    paths = sorted({Path(os.path.realpath(path)) for path in config.paths})
     asked = [paths, sorted(config.profiles), sorted(config.precisions), config.device, config.schedule]
     return f"{paths[0].stem}-{hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:8]}"

@@ -27,7 +27,7 @@ def starter_zoo() -> Path:
 def load_zoo(paths: Sequence[Path]) -> Zoo:
     """A path that is neither a folder nor a zoo file counts as a model, so that a bad one gets its row."""
     name, entries = None, list[Entry]()
-    for path in map(_absolute, paths or [starter_zoo()]):
+    for path in (_locate(path, Path()) for path in paths or [starter_zoo()]):
         if os.path.isdir(path):  # noqa: PTH112 - `Path.is_dir` raises where it may not look.
             entries += _folder_entries(path)
         elif path.suffix.lower() == ".toml":
@@ -40,8 +40,10 @@ def load_zoo(paths: Sequence[Path]) -> Zoo:
     return Zoo(name if len(paths) <= 1 else None, _name_uniquely(list(distinct.values())))
 
 
-def _absolute(path: Path) -> Path:
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 - `Path` raises on an unknown user.
+def _locate(path: Path | str, base: Path) -> Path:
+    """One spelling per file. A link keeps its own name, which is the model's."""
+    path = base / os.path.expanduser(path)  # noqa: PTH111 - `Path` raises on an unknown user.
+    return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
 
 
 def _folder_entries(folder: Path) -> list[Entry]:
@@ -63,10 +65,7 @@ def _file_entries(file: ZooFile, folder: Path) -> Iterator[Entry]:
         for name, wheel in file.wheels.items()
     }
     for model in file.models:
-        if model.wheel is None:
-            path = folder / os.path.expanduser(model.path)  # noqa: PTH111
-        else:
-            path = fetched[model.wheel][model.path]
+        path = _locate(model.path, folder) if model.wheel is None else fetched[model.wheel][model.path]
         name = model.name or Path(model.path).stem
         yield Entry(name, path, model.sha256, model.signature, model.input_shapes)
 

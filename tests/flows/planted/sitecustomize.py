@@ -1,0 +1,61 @@
+"""Plants faults in the workers of a run that has this folder on its PYTHONPATH, by the model's name."""
+
+import atexit
+import ctypes
+import os
+import re
+import sys
+from pathlib import Path
+
+
+def segfault(*_, **__):
+    print("last words", file=sys.stderr, flush=True)
+    ctypes.string_at(0)
+
+
+def hang(*_, **__):
+    Path(os.environ["PLANTED_PID_FILE"]).write_text(str(os.getpid()))
+    ctypes.PyDLL(None).sleep(3600)  # Holds the GIL, as a stuck driver call may.
+
+
+def multiply_twice(source):
+    return re.sub(r"(v\d+) \* (v\d+)", r"\1 * \2 * \2", source)
+
+
+def plant_in_device_worker(name):
+    import pyopencl as cl
+
+    if name == "wrong_kernel":
+        create = cl.Program.__init__
+        cl.Program.__init__ = lambda self, context, source: create(self, context, multiply_twice(source))
+    elif name == "driver_crash":
+        cl.Program.build = segfault
+    elif name == "driver_hang":
+        cl.Program.build = hang
+    elif name == "benchmark_crash":
+        sys.modules["tflgpu_flows._stages"].time_alternating = segfault
+
+
+def plant_in_reference_worker(name):
+    module = sys.modules["tflgpu_flows._references"]
+    if name == "crash_at_exit":
+        atexit.register(segfault)
+    elif name == "xnnpack_crash":
+        run = module.run_reference
+        module.run_reference = lambda *args: segfault() if "xnnpack" in args else run(*args)
+
+
+if "tflgpu_flows._child" in sys.orig_argv:
+    from multiprocessing.connection import Connection
+
+    receive = Connection.recv
+
+    def receive_and_plant(connection):
+        message = receive(connection)
+        if type(message).__name__ == "Stages":
+            plant_in_device_worker(message._job.entry.name)
+        elif type(message).__name__ == "_Interpreter":
+            plant_in_reference_worker(message._entry.name)
+        return message
+
+    Connection.recv = receive_and_plant

@@ -1,0 +1,54 @@
+"""Installs the package as a user does, and runs it away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+from commands import CHECKOUT, tflgpu
+
+pytestmark = pytest.mark.slow
+
+
+def call(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def as_wheel(source):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", ".", cwd=source)
+    return next(source.glob("dist/*.whl"))
+
+
+def as_git_url(source):
+    call("git", "init", cwd=source)
+    call("git", "add", ".", cwd=source)
+    settings = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    call("git", *settings, "commit", "-m", "Snapshot", cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_copy_runs(tmp_path, package, small_model):
+    source, scripts = tmp_path / "source", tmp_path / "venv" / "bin"
+    for name in call("git", "ls-files", "-co", "--exclude-standard", cwd=CHECKOUT).splitlines():
+        if (CHECKOUT / name).is_file():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, source / name)
+    call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    call(scripts / "pip", "install", package(source), cwd=tmp_path)
+    shutil.rmtree(source)
+
+    find_zoo = "from tflgpu_flows._zoo import starter_zoo; print(starter_zoo().read_text(), end='')"
+    assert (
+        call(scripts / "python", "-c", find_zoo, cwd=tmp_path)
+        == (CHECKOUT / "configs/starter.toml").read_text()
+    )
+    (tmp_path / "m.tflite").write_bytes(small_model)
+    done = tflgpu("run", "m.tflite", "--benchmark-seconds=0.1", home=tmp_path, program=scripts / "tflgpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert pd.read_parquet(tmp_path / "results/models").status.tolist() == ["passed"]
+    shutil.rmtree(tmp_path / "venv")  # Pytest would keep its gigabyte.

@@ -1,0 +1,89 @@
+"""The results folder, and the page that describes it. `python tests/flows/test_tables.py` renews the page."""
+
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._job import FAILING_STATUSES, STATUSES
+from tflgpu_flows._schemas import KEY, SCHEMAS, VERSION_KEY
+from tflgpu_flows._store import Store
+
+PAGE = Path(__file__).parents[2] / "docs" / "tables.md"
+MARK = "<!-- Generated from the schemas by tests/flows/test_tables.py. -->\n"
+
+
+def current_page():
+    def columns(fields):
+        rows = [
+            f"| `{f.name}` | {type_name(f.type)} | {f.metadata[b'description'].decode()} |" for f in fields
+        ]
+        return ["| Column | Type | Meaning |", "| --- | --- | --- |", *rows, ""]
+
+    def type_name(kind):
+        return f"list of {type_name(kind.value_type)}" if pa.types.is_list(kind) else str(kind)
+
+    key = [name for name, _, _ in KEY]
+    lines = ["", "## Statuses", "", "| Status | Meaning | Fails the run |", "| --- | --- | --- |"]
+    lines += [
+        f"| `{s}` | {text} | {'yes' if s in FAILING_STATUSES else 'no'} |" for s, text in STATUSES.items()
+    ]
+    lines += ["", "## The key", "", "Every table but `runs` starts with these columns.", ""]
+    lines += columns(map(SCHEMAS["models"].field, key))
+    for table, schema in SCHEMAS.items():
+        lines += [f"## `{table}`", "", schema.metadata[b"description"].decode(), ""]
+        lines += columns(field for field in schema if table == "runs" or field.name not in key)
+    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines)
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text() == current_page(), "run: python tests/flows/test_tables.py"
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path)
+    store.prepare()
+    return store
+
+
+@pytest.mark.parametrize("table", SCHEMAS)
+def test_an_empty_table_reads_with_its_columns(store, table):
+    frame = pd.read_parquet(store.folder / table)
+    assert (len(frame), list(frame.columns)) == (0, SCHEMAS[table].names)
+
+
+def test_runs_add_up_and_a_repeated_write_replaces(store):
+    store.write("models", "2026a", [{"run_id": "a", "status": "passed"}])
+    store.write("models", "2026a", [{"run_id": "a", "status": "crashed"}])
+    store.prepare()
+    store.write("models", "2026b", [{"run_id": "b", "status": "passed"}])
+    (store.folder / "models" / ".killed.partial").write_bytes(b"PAR1")
+    assert pd.read_parquet(store.folder / "models").status.tolist() == ["crashed", "passed"]
+
+
+def test_a_column_added_later_is_null_in_older_rows(store, monkeypatch):
+    store.write("runs", "2026a", [{"run_id": "a"}])
+    monkeypatch.setitem(SCHEMAS, "runs", SCHEMAS["runs"].append(pa.field("note", pa.string())))
+    store.prepare()
+    store.write("runs", "2026b", [{"run_id": "b", "note": "new"}])
+    assert pd.read_parquet(store.folder / "runs").note.fillna("null").tolist() == ["null", "new"]
+
+
+def test_a_folder_of_another_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setitem(SCHEMAS, "runs", SCHEMAS["runs"].with_metadata({VERSION_KEY: "2"}))
+        Store(tmp_path).prepare()
+    with pytest.raises(UsageError, match="format 2"):
+        Store(tmp_path).prepare()
+
+
+def test_a_misspelt_column_is_not_dropped_silently(store):
+    with pytest.raises(ValueError, match="no column staus"):
+        store.write("models", "2026a", [{"staus": "passed"}])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())

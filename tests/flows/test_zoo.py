@@ -1,0 +1,109 @@
+import hashlib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._job import Entry
+from tflgpu_flows._zoo import load_zoo, starter_zoo
+from tflgpu_flows._zoo_file import read_zoo_file
+
+MODEL = '[[models]]\npath = "a.tflite"\n'
+WHEEL = '[wheels.w]\nrequirement = "toy==1.0"\nplatform = "manylinux2014_aarch64"\npython_version = "3.8"\n'
+
+
+def load(folder, text, encoding="utf-8"):
+    (folder / "zoo.toml").write_text(text, encoding)
+    return load_zoo([folder / "zoo.toml"])
+
+
+def test_paths_are_relative_to_a_file_that_windows_may_have_saved(tmp_path):
+    text = f'name = "zoö"\n{MODEL}signature = "s"\ninput_shapes = {{ x = [1, 2] }}\n'
+    zoo = load(tmp_path, text.replace("\n", "\r\n"), "utf-8-sig")
+    assert zoo.name == "zoö"
+    assert zoo.entries == (Entry("a", tmp_path / "a.tflite", None, "s", {"x": [1, 2]}),)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "models: Field required"),
+        ("[[models]\n", "not valid TOML.*line 1"),
+        (MODEL + "shapes = 1", r"models\[0\].shapes: unknown key"),
+        (MODEL + "input_shapes.x = [1, -1]", r"input_shapes.x\[1\]"),
+        (MODEL + 'sha256 = "abc"', "sha256"),
+        (MODEL + 'wheel = "w"', r"\[wheels\] lacks"),
+        (WHEEL + MODEL + 'wheel = "w"', "needs a sha256"),
+        (WHEEL.replace("toy==1.0", "--pre") + MODEL, "requirement"),
+        ((MODEL + 'name = "n"\n') * 2, "two models are named 'n'"),
+    ],
+)
+def test_a_bad_zoo_file_names_its_fault(tmp_path, text, cause):
+    with pytest.raises(UsageError, match=f"zoo.toml.*{cause}"):
+        load(tmp_path, text)
+
+
+def test_another_encoding_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="save it as UTF-8"):
+        load(tmp_path, MODEL, "utf-16")
+
+
+def test_folders_are_searched_and_equal_stems_told_apart(tmp_path):
+    for name in ("a/v1/m.tflite", "b/v1/m.tflite", "b/Other.TFLITE", "b/._m.tflite", "b/notes.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    zoo = load_zoo([tmp_path, tmp_path / "a/../a/v1/m.tflite"])
+    assert [entry.name for entry in zoo.entries] == ["a/v1/m", "Other", "b/v1/m"]
+    assert zoo.name is None
+
+
+def test_one_file_with_other_shapes_gets_a_number(tmp_path):
+    zoo = load(tmp_path, MODEL + MODEL + "input_shapes.x = [2]\n" + MODEL + 'signature = "s"')
+    assert [entry.name for entry in zoo.entries] == ["a", "a#2", "a"]
+
+
+def test_a_folder_without_models_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"no \.tflite file"):
+        load_zoo([tmp_path])
+
+
+def test_the_starter_zoo_pins_its_14_models():
+    zoo = read_zoo_file(starter_zoo())
+    assert len({Path(model.path).stem for model in zoo.models}) == 14
+    assert len({model.sha256 for model in zoo.models}) == 14
+
+
+@pytest.fixture
+def wheel(tmp_path, monkeypatch):
+    """A wheel for another machine and Python, which pip finds through the user's settings."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    path = tmp_path / "toy-1.0-cp38-cp38-manylinux2014_aarch64.whl"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("a.tflite", b"weights")
+        archive.writestr("toy-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: toy\nVersion: 1.0\n")
+        archive.writestr("toy-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+    return path
+
+
+def wheel_zoo(content):
+    return f'{WHEEL}{MODEL}wheel = "w"\nsha256 = "{hashlib.sha256(content).hexdigest()}"'
+
+
+def test_a_wheel_is_downloaded_only_when_the_cache_is_missing_or_damaged(tmp_path, wheel):
+    (entry,) = load(tmp_path, wheel_zoo(b"weights")).entries
+    entry.path.write_bytes(b"damaged")
+    load(tmp_path, wheel_zoo(b"weights"))
+    wheel.unlink()
+    assert load(tmp_path, wheel_zoo(b"weights")).entries == (entry,)
+    assert (entry.name, entry.path.read_bytes()) == ("a", b"weights")
+    with pytest.raises(UsageError, match=r"pip could not download toy==1\.0: .*No matching"):
+        load(tmp_path, wheel_zoo(b"other"))
+
+
+def test_a_member_with_another_hash_is_refused(tmp_path, wheel):
+    with pytest.raises(UsageError, match="but the zoo expects"):
+        load(tmp_path, wheel_zoo(b"other"))
+    assert not list(tmp_path.rglob("*.tflite"))
