@@ -2,5 +2,6 @@
 
 from tflgpu_core._api import compile_model
 from tflgpu_core._errors import TflgpuError
+from tflgpu_core.ops._custom import register_custom_op
 
-__all__ = ["TflgpuError", "compile_model"]
+__all__ = ["TflgpuError", "compile_model", "register_custom_op"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tflgpu_core.planning._options import OpChoice
 from tflgpu_core.planning._plan import InputShapes, make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
@@ -22,16 +23,23 @@ def compile_model(
     schedule: str | None = None,
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    keep_on_cpu: OpChoice = (),
+    max_partitions: int | None = None,
+    quantized_ops: bool = True,
 ) -> CompiledModel:
     """Compiles a .tflite file, given as a path or as bytes. Ops that cannot go to the device run in LiteRT.
 
     Args:
-        profile: The support rules that decide which ops go to the device.
+        profile: "full" for all that the engine can run; "classic" for what the stock 2021 delegate would.
         precision: "fp32", or "fp16" to store weights and activations as halves.
-        device: An index from `tflgpu devices`, "gpu", "cpu", or part of a name. By default the first that works.
+        device: An index from `tflgpu devices`, "gpu", "cpu", or part of a name. By default the first
+            that works.
         schedule: "cpu" or "gpu" to force one. By default the device's type decides.
         signature: The signature to compile. By default subgraph 0.
         input_shapes: Shapes by input name, or one per input. By default the file's own.
+        keep_on_cpu: Op names, such as "SOFTMAX", and node indices that must stay off the device.
+        max_partitions: How many partitions to delegate, largest first. By default all; for "classic", 1.
+        quantized_ops: False leaves ops on quantised activations to the CPU.
     """
     # Planning needs no device, so importing the package loads no driver.
     from tflgpu_core.runtime._compiled import CompiledModel
@@ -40,5 +48,13 @@ def compile_model(
     check_choice("precision", precision, PRECISIONS)
     if schedule is not None:
         check_choice("schedule", schedule, SCHEDULES)
-    plan = make_plan(read_model(model), profile=profile, signature=signature, input_shapes=input_shapes)
+    plan = make_plan(
+        read_model(model),
+        profile=profile,
+        signature=signature,
+        input_shapes=input_shapes,
+        keep_on_cpu=keep_on_cpu,
+        max_partitions=max_partitions,
+        quantized_ops=quantized_ops,
+    )
     return CompiledModel(transform(plan), choose_device(device), precision=precision, schedule=schedule)

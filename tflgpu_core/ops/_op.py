@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -26,6 +27,20 @@ class Scope:
         self.builder = builder
         self._stored: dict[int, Array] = {}
         self._real: dict[int, Array] = {}
+
+    @functools.cached_property
+    def writers(self) -> dict[int, Operator]:
+        """The op that writes each tensor, where one does."""
+        return {index: operator for operator in self.subgraph.operators for index in operator.outputs}
+
+    @functools.cached_property
+    def readers(self) -> dict[int, list[Operator]]:
+        """The ops that read each tensor, once for every input at which they do."""
+        readers: dict[int, list[Operator]] = {}
+        for operator in self.subgraph.operators:
+            for index in operator.inputs:
+                readers.setdefault(index, []).append(operator)
+        return readers
 
     def static_part(self) -> Scope:
         """A scope that knows only the tensors that follow from constants."""

@@ -10,9 +10,13 @@ from tflgpu_core.graph._builder import Builder, Unsupported
 from tflgpu_core.ops._op import Op, Scope
 from tflgpu_core.ops._registry import definition_of
 from tflgpu_core.ops._rules import COMMON_RULES
-from tflgpu_core.planning._profiles import Profile
-from tflgpu_core.tflite._model import DTYPES, Model, Operator, Subgraph
+from tflgpu_core.planning._options import PlanOptions
+from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.tflite._model import DTYPES, Model, Subgraph
 from tflgpu_kernels._formula import Shape
+
+SWITCHED_OFF = "quantised ops are switched off"
+KEPT_ON_CPU = "it is kept on the CPU by request"
 
 
 @dataclass(frozen=True)
@@ -22,27 +26,33 @@ class Analysis:
     hazards: list[tuple[str, ...]]
 
 
-def analyse(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], profile: Profile) -> Analysis:
+def analyse(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], options: PlanOptions) -> Analysis:
+    profile = PROFILES[options.profile]
     scope = Scope(model, subgraph, Builder())
     for index, shape in shapes.items():
         if subgraph.tensors[index].type in DTYPES:
             scope.add_input(index, shape)
-    writers = {index: operator for operator in subgraph.operators for index in operator.outputs}
     analysis = Analysis(scope, [], [])
     for operator in subgraph.operators:
         op = Op(operator, scope)
         try:
-            refusals = _try_lowering(op, writers)
-            if refusals:
+            by_engine = _try_lowering(op)
+            if by_engine:
                 _assume_declared_outputs(op)
-            analysis.reasons.append([*profile.refusals(op), *refusals])
-            analysis.hazards.append(tuple(profile.hazards(op)))
+            by_profile, hazards = profile.judge(op)
         except InvalidModelError as error:
             raise InvalidModelError(f"{operator}: {error}") from error
+        reasons = list(dict.fromkeys((*by_profile, *by_engine)))
+        if not options.quantized_ops and profile.is_quantized(op):
+            reasons.append(SWITCHED_OFF)
+        if operator.name in options.keep_on_cpu or operator.index in options.keep_on_cpu:
+            reasons.append(KEPT_ON_CPU)
+        analysis.reasons.append(reasons)
+        analysis.hazards.append(tuple(hazards))
     return analysis
 
 
-def _try_lowering(op: Op, writers: Mapping[int, Operator]) -> list[str]:
+def _try_lowering(op: Op) -> list[str]:
     definition = definition_of(op.operator)
     if definition is None:
         return [
@@ -54,8 +64,8 @@ def _try_lowering(op: Op, writers: Mapping[int, Operator]) -> list[str]:
     for tensor in map(op.tensor, op.positions):
         if op.scope.knows(tensor.index) or tensor.type not in DTYPES or tensor.is_variable:
             continue
-        if tensor.index in writers:
-            refusals.append(f"the shape of {tensor}, from {writers[tensor.index]}, is known only at run time")
+        if writer := op.scope.writers.get(tensor.index):
+            refusals.append(f"the shape of {tensor}, from {writer}, is known only at run time")
         else:
             refusals.append(f"{tensor} has no value in the file")
     if not refusals:

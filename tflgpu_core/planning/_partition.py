@@ -36,13 +36,21 @@ def shared_state_span(model: Model, subgraph: Subgraph) -> range:
 
 
 def partition(
-    subgraph: Subgraph, operators: Sequence[Operator], on_gpu: Collection[int], together: range
+    subgraph: Subgraph,
+    operators: Sequence[Operator],
+    on_gpu: Collection[int],
+    together: range,
+    start_on_gpu: bool | None = None,
 ) -> list[Segment]:
-    """Puts each op in the earliest segment of its side that its inputs allow. `together` shares one segment."""
+    """Puts each op in the earliest segment of its side that its inputs allow. `together` shares one segment.
+
+    Unless told, it starts on the side that gives the fewest partitions.
+    """
     groups = [[operator] for operator in operators if operator.index not in together]
     if joined := [operator for operator in operators if operator.index in together]:
         groups = sorted([*groups, joined], key=lambda group: group[0].index)
-    candidates = [_stages(groups, on_gpu, gpu_parity) for gpu_parity in (0, 1)]
+    parities = (0, 1) if start_on_gpu is None else (int(not start_on_gpu),)
+    candidates = [_stages(groups, on_gpu, gpu_parity) for gpu_parity in parities]
     stages = min(
         candidates, key=lambda stages: (sum(stage[0].index in on_gpu for stage in stages), len(stages))
     )

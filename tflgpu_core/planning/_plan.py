@@ -8,10 +8,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tflgpu_core._errors import UsageError
+from tflgpu_core.ops._custom import load_installed
 from tflgpu_core.ops._op import Scope
+from tflgpu_core.ops.classic._table import BUILD_FAILURE
 from tflgpu_core.planning._analysis import analyse
-from tflgpu_core.planning._partition import Segment, partition, shared_state_span
-from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.planning._options import OpChoice, PlanOptions, check_options
+from tflgpu_core.planning._partition import Segment
+from tflgpu_core.planning._placement import place
 from tflgpu_core.runtime._options import check_choice
 from tflgpu_core.tflite._model import Model, Subgraph
 from tflgpu_kernels._formula import Shape
@@ -45,7 +48,7 @@ class OpPlacement:
 class Plan:
     model: Model
     subgraph: Subgraph
-    profile: str
+    options: PlanOptions
     signature: str | None
     input_shapes: list[Shape]
     scope: Scope  # Knows the shapes and the constants.
@@ -56,6 +59,26 @@ class Plan:
     def coverage(self) -> Coverage:
         partitions = sum(segment.on_gpu for segment in self.segments)
         return Coverage(len(self.ops), sum(op.on_gpu for op in self.ops), partitions)
+
+    @property
+    def profile(self) -> str:
+        return self.options.profile
+
+    def replan(self, model: Model) -> Plan:
+        """Plans subgraph 0 of an edited copy with the same options. Its ops must have kept their indices."""
+        return make_plan(model, **vars(self.options))
+
+    def summary(self) -> str:
+        """How many ops run where."""
+        coverage = self.coverage
+        on_cpu = coverage.total_ops - coverage.gpu_ops
+        partitions = f"{coverage.partitions} partition{'s' * (coverage.partitions != 1)}"
+        text = f"{coverage.gpu_ops} of {coverage.total_ops} ops run on the GPU, in {partitions}"
+        if on_cpu:
+            text += f"; {on_cpu} run{'s' * (on_cpu == 1)} on the CPU"
+        if failing := sum(any(why.startswith(BUILD_FAILURE) for why in op.reasons) for op in self.ops):
+            text += f". The stock delegate would accept {failing} of those and then fail while building"
+        return text
 
     def describe(self) -> dict[str, Any]:
         segments = [
@@ -82,22 +105,17 @@ def make_plan(
     profile: str = "full",
     signature: str | None = None,
     input_shapes: InputShapes | None = None,
+    keep_on_cpu: OpChoice = (),
+    max_partitions: int | None = None,
+    quantized_ops: bool = True,
 ) -> Plan:
-    check_choice("profile", profile, PROFILES)
     subgraph = model.entry(signature)
+    load_installed({op.name for graph in model.subgraphs for op in graph.operators if op.is_custom})
+    options = check_options(model, subgraph, profile, keep_on_cpu, max_partitions, quantized_ops)
     shapes = _bind_shapes(model, subgraph, input_shapes)
-    analysis = analyse(model, subgraph, shapes, PROFILES[profile])
+    analysis = analyse(model, subgraph, shapes, options)
     reasons = analysis.reasons
-    running = [
-        op
-        for op in subgraph.operators
-        if reasons[op.index] or not all(map(analysis.scope.is_static, op.outputs))
-    ]
-    span = shared_state_span(model, subgraph)
-    for op in running:
-        if op.index in span and not reasons[op.index]:
-            reasons[op.index].append("it lies between ops that share state inside the CPU interpreter")
-    segments = partition(subgraph, running, {op.index for op in running if not reasons[op.index]}, span)
+    segments = place(analysis.scope, reasons, options)
     on_device = [segment for segment in segments if segment.on_gpu]
     numbers = {op.index: number for number, segment in enumerate(on_device) for op in segment.operators}
     placements = [
@@ -107,7 +125,7 @@ def make_plan(
         for op, why, hazards in zip(subgraph.operators, reasons, analysis.hazards, strict=True)
     ]
     bound = [shapes[index] for index in subgraph.inputs]
-    return Plan(model, subgraph, profile, signature, bound, analysis.scope, placements, segments)
+    return Plan(model, subgraph, options, signature, bound, analysis.scope, placements, segments)
 
 
 def _bind_shapes(model: Model, subgraph: Subgraph, given: InputShapes | None) -> dict[int, Shape]:

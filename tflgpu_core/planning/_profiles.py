@@ -6,12 +6,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tflgpu_core.ops._op import Op
+from tflgpu_core.ops.classic._checks import is_quantized_op
+from tflgpu_core.ops.classic._table import judge
+from tflgpu_core.ops.classic._view import widens_half_weights
 
 
 @dataclass(frozen=True)
 class Profile:
-    refusals: Callable[[Op], Sequence[str]] = lambda op: ()
-    hazards: Callable[[Op], Sequence[str]] = lambda op: ()
+    judge: Callable[[Op], tuple[Sequence[str], Sequence[str]]]  # An op's refusals and its hazards.
+    is_quantized: Callable[[Op], bool]  # Whether `quantized_ops=False` keeps an op on the CPU.
+    max_partitions: int | None
+    partitions_as_stock: bool
 
 
-PROFILES = {"full": Profile()}
+def _has_quantized_activations(op: Op) -> bool:
+    return any(
+        tensor.quantization is not None and not op.scope.is_static(tensor.index) for tensor in op.tensors
+    )
+
+
+def _is_quantized_for_stock(op: Op) -> bool:
+    return is_quantized_op(op) and not widens_half_weights(op.scope, op.operator)
+
+
+PROFILES = {
+    "full": Profile(
+        lambda op: ((), ()), _has_quantized_activations, max_partitions=None, partitions_as_stock=False
+    ),
+    "classic": Profile(judge, _is_quantized_for_stock, max_partitions=1, partitions_as_stock=True),
+}

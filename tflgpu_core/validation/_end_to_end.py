@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._compare import Comparison, Subject
 from tflgpu_core.validation._dataflow import before_final_activation, device_ops, downstream
@@ -30,7 +29,7 @@ def _run_exposed(trial: Trial) -> dict[int, NDArray]:
         return {}
     variant = Variant(trial.plan)
     indices = variant.expose(wanted)
-    program = trial.recompile(make_plan(read_model(variant.content()), profile=trial.plan.profile))
+    program = trial.recompile(trial.plan.replan(read_model(variant.content())))
     return dict(zip(indices, program.run(list(trial.inputs)), strict=True))
 
 

@@ -1,0 +1,73 @@
+"""The user's choices about which ops go to the device."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+
+from tflgpu_core._errors import UsageError
+from tflgpu_core.ops._registry import DEFINITIONS
+from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.runtime._options import check_choice
+from tflgpu_core.tflite._model import Model, Subgraph
+from tflgpu_core.tflite._reader import OP_NAMES
+
+# Op names and node indices.
+OpChoice = Iterable[str | int]
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Checked, and with the profile's defaults filled in. The fields are keywords of `make_plan`."""
+
+    profile: str
+    keep_on_cpu: frozenset[str | int]
+    max_partitions: int | None
+    quantized_ops: bool
+
+
+def check_options(
+    model: Model,
+    subgraph: Subgraph,
+    profile: str,
+    keep_on_cpu: OpChoice,
+    max_partitions: int | None,
+    quantized_ops: bool,
+) -> PlanOptions:
+    check_choice("profile", profile, PROFILES)
+    if max_partitions is None:
+        max_partitions = PROFILES[profile].max_partitions
+    elif not _is_integer(max_partitions) or max_partitions < 1:
+        raise UsageError(f"max_partitions must be a whole number from 1 up, not {max_partitions!r}")
+    if isinstance(keep_on_cpu, str | bytes) or not isinstance(keep_on_cpu, Iterable):
+        raise UsageError(f"keep_on_cpu must be a list of op names and node indices, not {keep_on_cpu!r}")
+    kept = list(keep_on_cpu)
+    for item in kept:
+        if isinstance(item, str):
+            _check_op_name(model, item)
+        elif not _is_integer(item):
+            raise UsageError(f"keep_on_cpu takes op names and node indices, not {item!r}")
+        elif not 0 <= item < len(subgraph.operators):
+            raise UsageError(
+                f"keep_on_cpu names node {item}, but there are {len(subgraph.operators)} ops, counted from 0"
+            )
+    return PlanOptions(profile, frozenset(kept), max_partitions, bool(quantized_ops))
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _check_op_name(model: Model, name: str) -> None:
+    """A known op need not be in this model, so that one list can serve a whole zoo."""
+    names = {*OP_NAMES.values(), *(known for _, known in DEFINITIONS)}
+    if name not in names:
+        names.update(operator.name for subgraph in model.subgraphs for operator in subgraph.operators)
+    if name not in names:
+        close = difflib.get_close_matches(name.upper(), sorted(names), n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        raise UsageError(
+            f"keep_on_cpu names {name!r}, which is no builtin op and no custom op of this model{hint}"
+        )

@@ -1,0 +1,72 @@
+"""From the verdict on each op alone to segments. Refusals that depend on the other ops are added here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tflgpu_core.ops._op import Scope
+from tflgpu_core.ops.classic._view import widens_half_weights
+from tflgpu_core.planning._options import PlanOptions
+from tflgpu_core.planning._partition import Segment, partition, shared_state_span
+from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.tflite._model import Operator
+
+SHARED_STATE = "it lies between ops that share state inside the CPU interpreter"
+HALF_WEIGHTS = "the stock delegate takes the DEQUANTIZE of float16 weights only if it takes every other op"
+
+
+def place(scope: Scope, reasons: Sequence[list[str]], options: PlanOptions) -> list[Segment]:
+    """Gives the segments to run, and appends to `reasons` for each further op that stays off the device."""
+    span = shared_state_span(scope.model, scope.subgraph)
+    for op in scope.subgraph.operators[span.start : span.stop]:
+        if not _is_folded(scope, op):
+            reasons[op.index].append(SHARED_STATE)
+    if options.max_partitions is not None and any(reasons):
+        if PROFILES[options.profile].partitions_as_stock:
+            candidates = _stock_segments(scope, reasons, span)
+        else:
+            candidates = _segments(scope, reasons, span)
+        _keep_largest(candidates, options.max_partitions, reasons)
+    return _segments(scope, reasons, span)
+
+
+def _is_folded(scope: Scope, op: Operator) -> bool:
+    return bool(op.outputs) and all(map(scope.is_static, op.outputs))
+
+
+def _segments(scope: Scope, reasons: Sequence[list[str]], span: range) -> list[Segment]:
+    """A refused op with a constant result runs only if the CPU reads it. The device has it already."""
+    running = []
+    read_by_cpu: set[int] = set()
+    for op in reversed(scope.subgraph.operators):
+        refused = bool(reasons[op.index])
+        if not _is_folded(scope, op) or (refused and not read_by_cpu.isdisjoint(op.outputs)):
+            running.append(op)
+            if refused:
+                read_by_cpu.update(op.inputs)
+    return partition(
+        scope.subgraph, running[::-1], {op.index for op in running if not reasons[op.index]}, span
+    )
+
+
+def _stock_segments(scope: Scope, reasons: Sequence[list[str]], span: range) -> list[Segment]:
+    """The stock delegate folds nothing, and starts on the side of the file's first op."""
+    operators = scope.subgraph.operators
+    for op in operators:
+        if widens_half_weights(scope, op):
+            reasons[op.index].append(HALF_WEIGHTS)
+        elif op.index in span and SHARED_STATE not in reasons[op.index]:
+            reasons[op.index].append(SHARED_STATE)
+    accepted = {op.index for op in operators if not reasons[op.index]}
+    return partition(scope.subgraph, operators, accepted, span, start_on_gpu=0 in accepted)
+
+
+def _keep_largest(segments: Sequence[Segment], limit: int, reasons: Sequence[list[str]]) -> None:
+    """Of two partitions of one size, the earlier wins."""
+    ranked = sorted((part for part in segments if part.on_gpu), key=lambda part: -len(part.operators))
+    largest = "the largest" if limit == 1 else f"among the {limit} largest"
+    for segment in ranked[limit:]:
+        for op in segment.operators:
+            reasons[op.index].append(
+                f"its partition is not {largest} of the {len(ranked)} (see max_partitions)"
+            )
