@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ai_edge_litert import schema_py_generated as schema
 from tflgpu_core._errors import InvalidModelError, UsageError
 from tflgpu_core.tflite._checks import check_index, check_model
 from tflgpu_core.tflite._model import Content, Model, Operator, Quantization, Signature, Subgraph, Tensor
+from tflgpu_core.tflite._table import Table
 from tflgpu_kernels._formula import NDArray
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -28,6 +30,15 @@ OP_NAMES = _names(schema.BuiltinOperator)
 TYPE_NAMES = _names(schema.TensorType)
 _SCHEMA_VERSION = 3
 
+# The schema's numbers for the fields that are read through `Table`.
+_MODEL = SimpleNamespace(subgraphs=2, buffers=4)
+_SUBGRAPH = SimpleNamespace(tensors=0, inputs=1, outputs=2, operators=3)
+_BUFFER = SimpleNamespace(data=0, offset=1, size=2)
+_TENSOR = SimpleNamespace(shape=0, type=1, buffer=2, name=3, is_variable=5, sparsity=6, shape_signature=7)
+_OPERATOR = SimpleNamespace(
+    opcode_index=0, inputs=1, outputs=2, options_type=3, custom_options=5, options_2_type=11
+)
+
 
 def read_model(source: ModelSource) -> Model:
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
@@ -36,7 +47,9 @@ def read_model(source: ModelSource) -> Model:
     if not len(content):
         raise InvalidModelError("the file is empty")
     if content[4:8] != b"TFL3":
-        raise InvalidModelError(f"not a TFLite model: it starts with {content[:16]!r}, without the TFL3 identifier")
+        raise InvalidModelError(
+            f"not a TFLite model: it starts with {content[:16]!r}, without the TFL3 identifier"
+        )
     try:
         model = _read(content)
     except (struct.error, IndexError, ValueError, TypeError, OverflowError) as error:
@@ -64,11 +77,6 @@ def _each(table: Any, field: str) -> Iterator[Any]:
     return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
 
 
-def _ints(vector: NDArray | int) -> tuple[int, ...]:
-    """The accessors give the number 0 for a vector that is left out."""
-    return () if isinstance(vector, int) else tuple(vector.tolist())
-
-
 def _text(raw: bytes | None) -> str:
     return raw.decode(errors="replace") if raw else ""
 
@@ -76,18 +84,21 @@ def _text(raw: bytes | None) -> str:
 def _read(content: Content) -> Model:
     root = schema.Model.GetRootAs(content, 0)
     if root.Version() != _SCHEMA_VERSION:
-        raise InvalidModelError(f"the schema version is {root.Version()}; only {_SCHEMA_VERSION} exists in the field")
-    buffers = [_buffer(buffer, content) for buffer in _each(root, "Buffers")] or [None]
+        raise InvalidModelError(
+            f"the schema version is {root.Version()}; only {_SCHEMA_VERSION} exists in the field"
+        )
+    table = Table(content, root._tab.Pos)
+    buffers = [_buffer(buffer, content) for buffer in table.tables(_MODEL.buffers)] or [None]
     codes = [_operator_code(code) for code in _each(root, "OperatorCodes")]
     subgraphs = tuple(
         Subgraph(
             index,
-            tuple(_tensor(i, tensor, buffers) for i, tensor in enumerate(_each(graph, "Tensors"))),
-            tuple(_operator(i, operator, codes) for i, operator in enumerate(_each(graph, "Operators"))),
-            _ints(graph.InputsAsNumpy()),
-            _ints(graph.OutputsAsNumpy()),
+            tuple(_tensor(i, tensor, buffers) for i, tensor in enumerate(graph.tables(_SUBGRAPH.tensors))),
+            tuple(_operator(i, op, codes) for i, op in enumerate(graph.tables(_SUBGRAPH.operators))),
+            graph.ints(_SUBGRAPH.inputs),
+            graph.ints(_SUBGRAPH.outputs),
         )
-        for index, graph in enumerate(_each(root, "Subgraphs"))
+        for index, graph in enumerate(table.tables(_MODEL.subgraphs))
     )
     signatures = {
         _text(entry.SignatureKey()): Signature(
@@ -98,12 +109,12 @@ def _read(content: Content) -> Model:
     return Model(content, subgraphs, signatures)
 
 
-def _buffer(buffer: Any, content: Content) -> NDArray | None:
-    data = buffer.DataAsNumpy()
-    if not isinstance(data, int) and data.size:
-        return np.asarray(data)
-    if buffer.Offset() > 1:  # The bytes follow the flatbuffer.
-        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+def _buffer(buffer: Table, content: Content) -> NDArray | None:
+    start, size = buffer.span(_BUFFER.data)
+    if size:
+        return np.frombuffer(content, np.uint8, size, start)
+    if (start := buffer.number(_BUFFER.offset, "<Q")) > 1:  # The bytes follow the flatbuffer.
+        return np.frombuffer(content, np.uint8, buffer.number(_BUFFER.size, "<Q"), start)
     return None
 
 
@@ -114,26 +125,27 @@ def _operator_code(code: Any) -> tuple[str, bool, int]:
     return OP_NAMES.get(number, f"UNKNOWN_BUILTIN_{number}"), False, code.Version()
 
 
-def _tensor(index: int, tensor: Any, buffers: list[NDArray | None]) -> Tensor:
-    buffer, type_code = tensor.Buffer(), tensor.Type()
+def _tensor(index: int, tensor: Table, buffers: list[NDArray | None]) -> Tensor:
+    buffer, type_code = tensor.number(_TENSOR.buffer, "<I"), tensor.number(_TENSOR.type, "b")
     check_index(buffer, len(buffers), f"tensor {index}", "buffer")
     if type_code not in TYPE_NAMES:
         raise InvalidModelError(f"tensor {index} has the unknown type {type_code}")
     type_name = TYPE_NAMES[type_code]
     # Float tensors may carry calibration ranges, which change nothing.
-    parameters = None if "FLOAT" in type_name else tensor.Quantization()
-    sparsity = tensor.Sparsity() if buffers[buffer] is not None else None
+    parameters = None if "FLOAT" in type_name else tensor.accessor(schema.Tensor).Quantization()
+    is_sparse = buffers[buffer] is not None and tensor.has(_TENSOR.sparsity)
+    sparsity = tensor.accessor(schema.Tensor).Sparsity() if is_sparse else None
     return Tensor(
         index,
-        _text(tensor.Name()),
+        _text(tensor.raw(_TENSOR.name)),
         type_name,
-        _ints(tensor.ShapeAsNumpy()),
-        tuple(axis for axis, extent in enumerate(_ints(tensor.ShapeSignatureAsNumpy())) if extent < 0),
+        tensor.ints(_TENSOR.shape),
+        tuple(axis for axis, extent in enumerate(tensor.ints(_TENSOR.shape_signature)) if extent < 0),
         buffers[buffer],
         _quantization(parameters) if parameters else None,
         bool(parameters and parameters.DetailsType()),
         schema.SparsityParametersT.InitFromObj(sparsity) if sparsity else None,
-        bool(tensor.IsVariable()),
+        bool(tensor.number(_TENSOR.is_variable, "B")),
     )
 
 
@@ -145,15 +157,15 @@ def _quantization(parameters: Any) -> Quantization | None:
     return Quantization(scale, zero_point, parameters.QuantizedDimension())
 
 
-def _operator(index: int, operator: Any, codes: list[tuple[str, bool, int]]) -> Operator:
-    code = operator.OpcodeIndex()
+def _operator(index: int, operator: Table, codes: list[tuple[str, bool, int]]) -> Operator:
+    code = operator.number(_OPERATOR.opcode_index, "<I")
     check_index(code, len(codes), f"op {index}", "operator code")
     name, is_custom, version = codes[code]
     options = None
-    if kind := operator.BuiltinOptionsType():
-        options = schema.BuiltinOptionsCreator(kind, operator.BuiltinOptions())
-    elif kind := operator.BuiltinOptions2Type():
-        options = schema.BuiltinOptions2Creator(kind, operator.BuiltinOptions2())
-    custom = operator.CustomOptionsAsNumpy().tobytes() if is_custom and operator.CustomOptionsLength() else b""
-    inputs, outputs = _ints(operator.InputsAsNumpy()), _ints(operator.OutputsAsNumpy())
+    if kind := operator.number(_OPERATOR.options_type, "B"):
+        options = schema.BuiltinOptionsCreator(kind, operator.accessor(schema.Operator).BuiltinOptions())
+    elif kind := operator.number(_OPERATOR.options_2_type, "B"):
+        options = schema.BuiltinOptions2Creator(kind, operator.accessor(schema.Operator).BuiltinOptions2())
+    custom = operator.raw(_OPERATOR.custom_options) if is_custom else b""
+    inputs, outputs = operator.ints(_OPERATOR.inputs), operator.ints(_OPERATOR.outputs)
     return Operator(index, name, is_custom, version, inputs, outputs, options, custom)

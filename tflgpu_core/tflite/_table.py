@@ -1,0 +1,67 @@
+"""Reads flatbuffer tables by field number, several times as fast as the generated accessors do.
+
+It is for the tables of which a file has thousands. A schema never renumbers a field.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from tflgpu_core.tflite._model import Content
+
+_FIELDS = 16  # More than any table that is read this way has.
+
+
+class Table:
+    """A position outside the file raises struct.error or ValueError."""
+
+    __slots__ = ("_content", "_offsets", "position")
+
+    def __init__(self, content: Content, position: int) -> None:
+        layout = position - struct.unpack_from("<i", content, position)[0]
+        if layout < 0:
+            raise ValueError("the table's layout lies before the file")
+        count = min(struct.unpack_from("<H", content, layout)[0] // 2 - 2, _FIELDS)
+        self._offsets: tuple[int, ...] = struct.unpack_from(f"<{count}H", content, layout + 4) + (0,) * (
+            _FIELDS - count
+        )
+        self._content = content
+        self.position = position
+
+    def has(self, field: int) -> bool:
+        return self._offsets[field] != 0
+
+    def number(self, field: int, code: str) -> int:
+        """An integer whose default is 0. `code` is its format for `struct`."""
+        offset = self._offsets[field]
+        return struct.unpack_from(code, self._content, self.position + offset)[0] if offset else 0
+
+    def span(self, field: int) -> tuple[int, int]:
+        """Where a vector's elements start, and how many there are."""
+        if not (offset := self._offsets[field]):
+            return 0, 0
+        vector = self.position + offset + struct.unpack_from("<I", self._content, self.position + offset)[0]
+        return vector + 4, struct.unpack_from("<I", self._content, vector)[0]
+
+    def ints(self, field: int) -> tuple[int, ...]:
+        start, count = self.span(field)
+        return struct.unpack_from(f"<{count}i", self._content, start) if count else ()
+
+    def raw(self, field: int) -> bytes:
+        start, count = self.span(field)
+        if start + count > len(self._content):
+            raise ValueError("the vector ends after the file")
+        return self._content[start : start + count]
+
+    def tables(self, field: int) -> Iterator[Table]:
+        start, count = self.span(field)
+        for number, offset in enumerate(struct.unpack_from(f"<{count}I", self._content, start)):
+            yield Table(self._content, start + 4 * number + offset)
+
+    def accessor(self, kind: Any) -> Any:
+        """The same table as one of the generated classes, for its rarer fields."""
+        generated = kind()
+        generated.Init(self._content, self.position)
+        return generated
