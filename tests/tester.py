@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from models import ModelBuilder
+from tflgpu_core.graph._evaluate import evaluate
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel
@@ -103,3 +104,15 @@ def table_test(table):
             assert_close(*output)
 
     return test
+
+
+def evaluate_graph(transformed, inputs):
+    """Runs a model of one partition by the IR's NumPy semantics, with no device."""
+    plan, (graph,), (segment,) = transformed.plan, transformed.graphs, transformed.plan.segments
+    given = dict(zip(plan.subgraph.inputs, inputs, strict=True))
+    values = {value: given[index] for value, index in zip(graph.inputs, segment.inputs, strict=True)}
+    for node in graph.nodes:
+        operands = [values.get(value, value.data) for value in node.inputs]
+        values[node.output] = evaluate(node.primitive, operands, node.output.dtype)
+    results = dict(zip(segment.outputs, graph.outputs, strict=True))
+    return [values[results[index]].reshape(plan.scope.shape(index)) for index in plan.subgraph.outputs]

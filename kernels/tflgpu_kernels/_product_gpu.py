@@ -22,6 +22,10 @@ class Direct:
     splits: int  # Work-items along the depth.
     unroll: int = 4
 
+    @property
+    def work_group(self) -> int:
+        return self.across * self.down * self.splits
+
 
 @dataclass(frozen=True)
 class Tiled:
@@ -82,12 +86,11 @@ def choose_tiling(product: Product, target: Target) -> Direct | Tiled:
 def schedule_on_gpu(product: Product, site: Site, tiling: Direct | Tiled | None = None) -> Kernel:
     tiling = tiling or choose_tiling(product, site.target)
     lanes = choose_lanes(product.filters, site.target)
-    local_size: tuple[int, int, int]
     if isinstance(tiling, Tiled):
-        template, local_size = "product_tiled.cl", (tiling.work_group, 1, 1)
+        template = "product_tiled.cl"
         group_pixels, group_filters = tiling.pixels, tiling.filters
     else:
-        template, local_size = "product_direct.cl", (tiling.across, tiling.down, tiling.splits)
+        template = "product_direct.cl"
         group_pixels, group_filters = tiling.down * tiling.strip, tiling.across * lanes
     # Work-groups are numbered along the first axis alone, because drivers limit the other two.
     groups_across = ceil_div(product.filters, group_filters)
@@ -97,7 +100,7 @@ def schedule_on_gpu(product: Product, site: Site, tiling: Direct | Tiled | None 
         product.kind,
         template,
         site,
-        Launch((groups * local_size[0], *local_size[1:]), local_size, lanes, aligned=True),
+        Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
         {"x": 0, "weights": 1},
         op=product,
         tiling=tiling,

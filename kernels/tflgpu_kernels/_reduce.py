@@ -50,7 +50,6 @@ def _on_gpu(primitive: Reduce, site: Site) -> Kernel:
     down = work_group // splits // across
     groups_across = ceil_div(vectors, across)
     groups = groups_across * ceil_div(primitive.outer, down)
-    launch = Launch((groups * across, splits, down), (across, splits, down), lanes, aligned=True)
-    return render(
-        "reduce", "reduce_gpu.cl", site, launch, {"x": 0}, op=primitive, groups_across=groups_across
-    )
+    launch = Launch((groups * work_group,), (work_group,), lanes, aligned=True)
+    shape = {"across": across, "splits": splits, "down": down, "groups_across": groups_across}
+    return render("reduce", "reduce_gpu.cl", site, launch, {"x": 0}, op=primitive, **shape)

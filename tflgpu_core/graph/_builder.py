@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -215,6 +216,12 @@ class Builder:
         parts = [part for part in parts if part.size] or [self.full(shape, 0, first.dtype)]
         if len(parts) == 1:
             return parts[0]
+        contents = [i for i, part in enumerate(parts) if part.value.data is None or part.value.data.any()]
+        if len(contents) == 1:  # Joining zeros is padding, which fuses into its reader.
+            sides = parts[: contents[0]], parts[contents[0] + 1 :]
+            ahead, behind = (sum(part.shape[axis] for part in side) for side in sides)
+            widths = [(ahead, behind) if other == axis else (0, 0) for other in range(first.rank)]
+            return self.pad(parts[contents[0]], widths)
         if len(parts) > MAX_OPERANDS:
             starts = range(0, len(parts), MAX_OPERANDS)
             return self.concat(
@@ -287,6 +294,7 @@ class Builder:
         return self.emit(primitive, [left, right], left.dtype).reshape(*batch, rows, columns)
 
 
+@functools.lru_cache(maxsize=1024)
 def _broadcast_view(shape: Shape, rank: int) -> View:
     strides = (
         0 if extent == 1 else stride for extent, stride in zip(shape, row_major_strides(shape), strict=True)

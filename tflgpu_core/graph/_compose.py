@@ -54,7 +54,7 @@ def _dot(left: Sequence[int], right: Sequence[int]) -> int:
 
 
 def _locate(view: View, box: Box, inner_shape: Shape) -> tuple[Shape, list[Shape]] | None:
-    """The inner point at the corner of the box, and how it moves with each outer axis. None if one carries."""
+    """The inner point at the box's corner, and how each outer axis moves it. None if a move carries."""
     strides = row_major_strides(inner_shape)
 
     def point(address: int) -> Shape:

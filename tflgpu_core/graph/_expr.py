@@ -97,7 +97,7 @@ class Call(Expr):
 
 @dataclass(eq=False)
 class Literal(Expr):
-    """A number in the kernel's text. One that differs between layers belongs in a constant, to share kernels."""
+    """A number in the kernel's text. Make one that differs between layers a constant, so they share code."""
 
     shape: Shape
     dtype: DType

@@ -19,7 +19,7 @@ from tflgpu_kernels._primitives import Conv, Depthwise, Pair, Window
 
 
 def add_bias(op: Op, position: int, result: Array, weights: int = 1, x: int = 0) -> Expr:
-    """Adds the bias, if there is one. The other positions are of the operands that set an integer one's scale."""
+    """Adds the bias, if any. The inputs at `weights` and `x` set the scale of an integer one."""
     if not op.has(position):
         return result
     bias: Expr = op.stored(position)

@@ -11,12 +11,20 @@ from tflgpu_core.graph._ir import Graph
 from tflgpu_core.passes._attach_epilogues import attach_epilogues
 from tflgpu_core.passes._drop_copies import drop_copies
 from tflgpu_core.passes._fold_constants import fold_constants
+from tflgpu_core.passes._fold_input_scale import fold_input_scale
 from tflgpu_core.passes._fold_padding import fold_padding
 from tflgpu_core.passes._fuse_maps import fuse_maps
 from tflgpu_core.passes._rewrite import Rewrite, apply_rewrite
 
-# Padding is folded before fusion can merge it with the arithmetic in front of it.
-_PASSES: tuple[Rewrite, ...] = (fold_constants, fold_padding, fuse_maps, drop_copies, attach_epilogues)
+# Padding and scales are folded before fusion can merge them with the arithmetic in front of them.
+_PASSES: tuple[Rewrite, ...] = (
+    fold_constants,
+    fold_padding,
+    fold_input_scale,
+    fuse_maps,
+    drop_copies,
+    attach_epilogues,
+)
 PASS_NAMES = tuple(rewrite.__name__ for rewrite in _PASSES)
 
 

@@ -33,7 +33,7 @@ def describe_target(device: cl.Device, schedule: str | None) -> Target:
         is_cpu,
         device.max_compute_units,
         device.native_vector_width_float,
-        min(device.max_work_group_size, *device.max_work_item_sizes[:2]),
+        min(device.max_work_group_size, device.max_work_item_sizes[0]),
         device.local_mem_size,
     )
 

@@ -2,14 +2,15 @@
 {% extends "kernel.cl" %}
 {% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image %}
 {% block body %}
-{% set across, down, splits = local_size %}
+{% set across, down, splits = tiling.across, tiling.down, tiling.splits %}
 {% set strip = tiling.strip %}
 {% set inputs = vector_of("float", quad) %}
 {% set steps = op.depth // quad %}
 {{ locate_work_group(op, groups_across, groups_down) -}}
-  const int split = get_local_id(2);
-  const int first_pixel = group_down * {{ down * strip }} + get_local_id(1);
-  const int filter = (group_across * {{ across }} + get_local_id(0)) * {{ lanes }};
+  const uint item = get_local_id(0);
+  const int split = item / {{ across * down }}, mine = item % {{ across * down }};
+  const int first_pixel = group_down * {{ down * strip }} + mine / {{ across }};
+  const int filter = (group_across * {{ across }} + mine % {{ across }}) * {{ lanes }};
   weights += MIN(filter, {{ op.filters - lanes }});
 {% for i in range(strip) %}
 {{ locate_pixel(op, i, "first_pixel + %d" % (i * down)) -}}
@@ -33,7 +34,6 @@
   }
 {% if splits > 1 %}
   __local {{ vector }} parts[{{ strip }}][{{ splits }}][{{ down * across }}];
-  const int mine = get_local_id(1) * {{ across }} + get_local_id(0);
 {% for i in range(strip) %}
   parts[{{ i }}][split][mine] = acc{{ i }};
 {% endfor %}

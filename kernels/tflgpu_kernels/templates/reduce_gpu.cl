@@ -1,11 +1,10 @@
-{# The work-items along axis 1 share one reduction, and combine their parts in local memory. #}
+{# `splits` work-items share one reduction, and combine their parts in local memory. #}
 {% extends "kernel.cl" %}
 {% block body %}
-{% set across, splits, down = local_size %}
-  const uint group = get_group_id(0);
-  const int col = (group % {{ groups_across }} * {{ across }} + get_local_id(0)) * {{ lanes }};
-  const int row = group / {{ groups_across }} * {{ down }} + get_local_id(2);
-  const int split = get_local_id(1);
+  const uint group = get_group_id(0), item = get_local_id(0);
+  const int col = (group % {{ groups_across }} * {{ across }} + item % {{ across }}) * {{ lanes }};
+  const int row = group / {{ groups_across }} * {{ down }} + item / {{ across * splits }};
+  const int split = item / {{ across }} % {{ splits }};
   const bool active = col < {{ op.inner }} && row < {{ op.outer }};
   {{ vector }} total = {{ neutral(op.combiner) }};
   if (active) {
@@ -17,13 +16,12 @@
   }
 {% if splits > 1 %}
   __local {{ vector }} parts[{{ across * splits * down }}];
-  const int mine = (get_local_id(2) * {{ splits }} + split) * {{ across }} + get_local_id(0);
-  parts[mine] = total;
+  parts[item] = total;
 {% for level in range(1, splits.bit_length()) %}
   barrier(CLK_LOCAL_MEM_FENCE);
   if (split < {{ splits // 2 ** level }}) {
-    const {{ vector }} other = parts[mine + {{ splits // 2 ** level * across }}];
-    parts[mine] = total = {{ combine(op.combiner, "total", "other") }};
+    const {{ vector }} other = parts[item + {{ splits // 2 ** level * across }}];
+    parts[item] = total = {{ combine(op.combiner, "total", "other") }};
   }
 {% endfor %}
 {% endif %}

@@ -1,0 +1,89 @@
+"""Checks models against the CPU in both precisions, and prints their latency and share of the roofline.
+
+Needs only the core's dependencies:  python benchmarks/device_report.py [--kernels N] MODEL...
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from roofline import measure_roofline
+
+from tflgpu_core._errors import InterpreterError, TflgpuError
+from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._compiled import CompiledModel, profile_kernels
+from tflgpu_core.runtime._devices import Device, choose_device, open_device
+from tflgpu_core.runtime._options import PRECISIONS
+from tflgpu_core.runtime._timing import time_alternating
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._inputs import make_inputs
+from tflgpu_core.validation._reference import KERNEL_SETS, run_reference
+from tflgpu_core.validation._verdict import validate
+
+
+def report(path: Path, device: Device, precision: str, roofline: Sequence[float], slowest: int) -> bool:
+    """Prints one row, and says whether the model was free of faults."""
+
+    def compile_plan(plan: Plan) -> CompiledModel:
+        return CompiledModel(transform(plan), device, precision=precision)
+
+    plan = make_plan(read_model(path))
+    inputs = make_inputs(plan, 0)
+    references = []
+    for kernel_set in KERNEL_SETS:
+        with contextlib.suppress(InterpreterError):
+            references.append(run_reference(plan, inputs, kernel_set))
+    if not references:
+        print(f"{path.stem:36} {precision} no_reference")
+        return True
+    started = time.perf_counter()
+    model = compile_plan(plan)
+    compile_seconds = time.perf_counter() - started
+    verdict = validate(model, plan, inputs, references, precision=precision, recompile=compile_plan)
+    timing = time_alternating({"ours": lambda: model.run(inputs)}, 0.3)["ours"]
+    kernels = profile_kernels(model, inputs, 10)
+    floors = [max(kernel.flops / roofline[0], kernel.bytes_moved / roofline[1]) for kernel in kernels]
+    print(
+        f"{path.stem:36} {precision} {verdict.status:12} {timing.median_ms:8.3f} ms {len(kernels):4} launches "
+        f"{sum(floors) / timing.median_ms * 1e3:6.1%} of roofline, compiled in {compile_seconds:.1f} s",
+        flush=True,
+    )
+    for kernel, floor in sorted(zip(kernels, floors, strict=True), key=lambda pair: -pair[0].seconds)[
+        :slowest
+    ]:
+        print(
+            f"    {kernel.name:16} ops {kernel.source_ops} {kernel.seconds * 1e6:.1f} µs {floor / kernel.seconds:.0%}"
+        )
+    return verdict.status != "mismatch"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--device")
+    parser.add_argument("--precision", choices=PRECISIONS)
+    parser.add_argument("--kernels", type=int, default=0, help="also list this many of the slowest kernels")
+    arguments = parser.parse_args()
+    device = choose_device(arguments.device)
+    roofline = measure_roofline(open_device(device))
+    print(
+        f"{device.name}, driver {device.driver}: {roofline[0] / 1e9:,.0f} GFLOP/s, {roofline[1] / 1e9:,.0f} GB/s"
+    )
+    fine = True
+    for path in arguments.models:
+        for precision in [arguments.precision] if arguments.precision else PRECISIONS:
+            try:
+                fine &= report(path, device, precision, roofline, arguments.kernels)
+            except TflgpuError as error:
+                print(f"{path.stem:36} {precision} error: {error}")
+                fine = False
+    return int(not fine)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

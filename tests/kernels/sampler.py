@@ -1,0 +1,104 @@
+"""Runs every kernel template on odd shapes against the IR's NumPy semantics.
+
+It is also a script, so that Oclgrind can watch it:  oclgrind python sampler.py TARGET
+"""
+
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pyopencl as cl
+
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._evaluate import evaluate
+from tflgpu_core.graph._expr import call
+from tflgpu_core.passes._pipeline import run_passes
+from tflgpu_core.runtime._program import Program, describe_target
+from tflgpu_kernels._formula import FLOAT32, INT32, INT64
+from tflgpu_kernels._primitives import Conv, Depthwise, MatMul, Pool, Resample, Window
+
+# What each one changes of the device's description, and so which tiles the schedules choose.
+TARGETS = {
+    "avx2": {"schedule": "cpu", "vector_width": 8, "compute_units": 4},
+    "avx512": {"schedule": "cpu", "vector_width": 16, "compute_units": 4},
+    "small gpu": {"schedule": "gpu", "compute_units": 1, "max_work_group": 256, "local_memory": 32768},
+    "large gpu": {"schedule": "gpu", "compute_units": 128, "max_work_group": 256, "local_memory": 32768},
+    "narrow gpu": {"schedule": "gpu", "compute_units": 4, "max_work_group": 32, "local_memory": 16384},
+}
+
+
+def sample_graph():
+    b, rng = Builder(), np.random.default_rng(0)
+    data = {}
+
+    def given(values):
+        array = b.input(values.shape, values.dtype)
+        data[array] = values
+        return array
+
+    def random(*shape):
+        return rng.uniform(-1, 1, shape).astype(FLOAT32)
+
+    def head(primitive, *constants):
+        """With a bias, a residual that has padded channels, and an activation."""
+        operands = [
+            given(random(size))
+            for size in primitive.operand_sizes[: len(primitive.operand_sizes) - len(constants)]
+        ]
+        y = b.emit(primitive, [*operands, *map(b.constant, constants)], FLOAT32)
+        residual = b.pad(given(random(*y.shape[:-1], y.shape[-1] - 3)), [(0, 0)] * (y.rank - 1) + [(1, 2)])
+        return b.compute(call("max", y + b.constant(random(y.shape[-1])) + residual, -1))
+
+    strided = Window((3, 3), (3, 7), stride=(2, 2), before=(1, 1))
+    same = Window((3, 3), (11, 11), before=(1, 1))
+    indices = np.array([[0, 4, -1, 5], [2**40, 3, 3, -(2**40)]], INT64)
+    outputs = [
+        head(Conv((2, 5, 13, 6), strided, 38, groups=2), random(27 * 38)),
+        head(Conv((1, 11, 11, 12), same, 60), random(108 * 60)),
+        head(MatMul(2, 11, 37, 21)),
+        head(MatMul(1, 123, 68, 124)),
+        head(MatMul(1, 1, 261, 35), random(261 * 35)),
+        head(Depthwise((2, 5, 13, 19), strided), random(9 * 19)),
+        head(Depthwise((1, 11, 11, 36), same)),
+        head(Pool((1, 5, 13, 10), strided, "max")),
+        head(Resample((2, 3, 4, 9), (5, 3)), random(5) * 4, random(3) * 5),
+        b.reduce("add", given(random(3, 45, 19)), [1]),
+        b.reduce("max", given(random(7, 133)), [1]),
+        b.reduce("min", given(rng.integers(-999, 999, (2, 4200), INT32)), [1]),
+        b.gather(given(random(2, 3, 5, 11)), given(indices), axis=2, batch_axes=1),
+        b.concat([given(random(5, 6)), given(random(5, 2)), given(random(5, 10))], axis=1),
+        b.compute(b.transpose(given(random(21, 5, 3)), (2, 1, 0)) * given(random(5, 1))),
+        b.compute(-given(random(70_003))),
+    ]
+    return run_passes(b.graph(list(data), outputs))[0], list(data.values())
+
+
+def check(device, target, precision="fp32"):
+    """Gives the program's source."""
+    graph, inputs = sample_graph()
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    program = Program(
+        [graph],
+        device,
+        replace(describe_target(device, None), **TARGETS[target]),
+        precision,
+        share_memory=False,
+    )
+    results = dict(zip(graph.outputs, program.executors[0].run(inputs), strict=True))
+    for node in graph.nodes:
+        values[node.output] = evaluate(
+            node.primitive, [values.get(v, v.data) for v in node.inputs], node.output.dtype
+        )
+    # A half has 11 bits, and the errors of up to 261 weights add up.
+    tolerance = 2e-3 if precision == "fp16" else 1e-5
+    for value, actual in results.items():
+        expected = values[value].reshape(actual.shape)
+        np.testing.assert_allclose(
+            actual, expected, rtol=0, atol=tolerance * np.abs(expected).max() * (value.dtype == FLOAT32)
+        )
+    return program.source
+
+
+if __name__ == "__main__":
+    check(cl.get_platforms()[0].get_devices()[0], sys.argv[1])
+    print("agrees")
