@@ -7,7 +7,6 @@ embedded PoCL does not inline those: a call in an epilogue makes a matrix produc
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -90,7 +89,6 @@ FUNCTIONS: dict[str, Function] = {
     "sin": Function(np.sin, "sin({0})"),
     "cos": Function(np.cos, "cos({0})"),
     "tanh": Function(np.tanh, "tanh({0})"),
-    "erfc": Function(np.vectorize(math.erfc, otypes=[np.float64]), "erfc({0})"),
     "pow": Function(np.power, "pow({0}, {1})"),
     "atan2": Function(np.arctan2, "atan2({0}, {1})"),
 }

@@ -13,6 +13,8 @@ from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import real_result, rule
 from tflgpu_kernels._formula import FLOAT32
 
+_GELU_IS_RELU = 12  # This far from zero the two differ by less than 1e-31.
+
 
 def sigmoid(x: Expr) -> Expr:
     return 1 / (1 + call("exp", -x))
@@ -56,13 +58,21 @@ for _name, _function in _ACTIVATIONS.items():
     _register(_name, _function)
 
 
+def _normal_tail(z: Expr) -> Expr:
+    """P(Z > z) for z ≥ 0 within 1e-7, by Abramowitz and Stegun 26.2.17. PoCL's erfc is far slower."""
+    t = 1 / (1 + 0.2316419 * z)
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    return series * call("exp", -0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+
+
 @lowers("GELU", real_result)
 def gelu(op: Op) -> Expr:
     x = op.input(0)
     if op.options("GeluOptions").approximate:
         # (1 + tanh(u)) / 2 = sigmoid(2u)
         return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
-    return 0.5 * x * call("erfc", x * -math.sqrt(0.5))
+    distance = call("min", call("abs", x), _GELU_IS_RELU)
+    return call("max", x, 0) - distance * _normal_tail(distance)
 
 
 @lowers("PRELU", real_result)
