@@ -100,6 +100,8 @@ def _read(content: Content) -> Model:
         )
         for index, graph in enumerate(table.tables(_MODEL.subgraphs))
     )
+    for subgraph in subgraphs:
+        _mark_empty_constants(subgraph)
     signatures = {
         _text(entry.SignatureKey()): Signature(
             entry.SubgraphIndex(), {_text(item.Name()): item.TensorIndex() for item in _each(entry, "Inputs")}
@@ -107,6 +109,15 @@ def _read(content: Content) -> Model:
         for entry in _each(root, "SignatureDefs")
     }
     return Model(content, subgraphs, signatures)
+
+
+def _mark_empty_constants(subgraph: Subgraph) -> None:
+    """A constant of no elements has no bytes. It differs from other tensors only in that nothing sets it."""
+    assigned = {*subgraph.inputs, *(index for operator in subgraph.operators for index in operator.outputs)}
+    for tensor in subgraph.tensors:
+        unset = tensor.raw is None and tensor.index not in assigned and not tensor.is_variable
+        if unset and 0 in tensor.shape:
+            tensor.raw = np.empty(0, np.uint8)
 
 
 def _buffer(buffer: Table, content: Content) -> NDArray | None:
