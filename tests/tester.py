@@ -114,5 +114,5 @@ def evaluate_graph(transformed, inputs):
     for node in graph.nodes:
         operands = [values.get(value, value.data) for value in node.inputs]
         values[node.output] = evaluate(node.primitive, operands, node.output.dtype)
-    results = dict(zip(segment.outputs, graph.outputs, strict=True))
-    return [values[results[index]].reshape(plan.scope.shape(index)) for index in plan.subgraph.outputs]
+    results = dict(zip(segment.outputs, (values.get(out, out.data) for out in graph.outputs), strict=True))
+    return [results[index].reshape(plan.scope.shape(index)) for index in plan.subgraph.outputs]
