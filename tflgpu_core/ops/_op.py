@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections import ChainMap
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
@@ -25,7 +26,7 @@ class Scope:
         self.model = model
         self.subgraph = subgraph
         self.builder = builder
-        self._stored: dict[int, Array] = {}
+        self._stored: MutableMapping[int, Array] = {}
         self._real: dict[int, Array] = {}
 
     @functools.cached_property
@@ -42,12 +43,14 @@ class Scope:
                 readers.setdefault(index, []).append(operator)
         return readers
 
+    @functools.cached_property
+    def _static(self) -> dict[int, Array]:
+        return {index: array for index, array in self._stored.items() if self.builder.is_static(array)}
+
     def static_part(self) -> Scope:
-        """A scope that knows only the tensors that follow from constants."""
+        """A scope that knows only the tensors that follow from constants. For after all ops are lowered."""
         scope = Scope(self.model, self.subgraph, self.builder)
-        scope._stored = {
-            index: array for index, array in self._stored.items() if self.builder.is_static(array)
-        }
+        scope._stored = ChainMap({}, self._static)
         return scope
 
     def knows(self, index: int) -> bool:
