@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from tflgpu_core._errors import UsageError
+from tflgpu_core.ops._custom import load_installed
 from tflgpu_core.ops._registry import DEFINITIONS
 from tflgpu_core.planning._profiles import PROFILES
 from tflgpu_core.runtime._options import check_choice
@@ -46,7 +47,7 @@ def check_options(
     kept = list(keep_on_cpu)
     for item in kept:
         if isinstance(item, str):
-            _check_op_name(model, item)
+            check_op_name(item, [model])
         elif not _is_integer(item):
             raise UsageError(f"keep_on_cpu takes op names and node indices, not {item!r}")
         elif not 0 <= item < len(subgraph.operators):
@@ -60,14 +61,15 @@ def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _check_op_name(model: Model, name: str) -> None:
-    """A known op need not be in this model, so that one list can serve a whole zoo."""
-    names = {*OP_NAMES.values(), *(known for _, known in DEFINITIONS)}
-    if name not in names:
-        names.update(operator.name for subgraph in model.subgraphs for operator in subgraph.operators)
-    if name not in names:
-        close = difflib.get_close_matches(name.upper(), sorted(names), n=1)
-        hint = f"; did you mean {close[0]}?" if close else ""
-        raise UsageError(
-            f"keep_on_cpu names {name!r}, which is no builtin op and no custom op of this model{hint}"
-        )
+def check_op_name(name: str, models: Iterable[Model]) -> None:
+    """A known op need not be in the models, so that one list can serve a whole zoo."""
+    if name in OP_NAMES.values():
+        return
+    load_installed({name})
+    if (True, name) in DEFINITIONS or any(
+        operator.name == name for model in models for graph in model.subgraphs for operator in graph.operators
+    ):
+        return
+    close = difflib.get_close_matches(name.upper(), OP_NAMES.values(), n=1)
+    hint = f"; did you mean {close[0]}?" if close else ""
+    raise UsageError(f"keep_on_cpu names {name!r}, which is neither a builtin nor a known custom op{hint}")

@@ -29,6 +29,8 @@ def _names(enum: type) -> dict[int, str]:
 OP_NAMES = _names(schema.BuiltinOperator)
 TYPE_NAMES = _names(schema.TensorType)
 _SCHEMA_VERSION = 3
+# The generated accessors check no offset; these are the ways in which a bad one surfaces.
+_BAD_OFFSET = (struct.error, IndexError, ValueError, TypeError, OverflowError)
 
 # The schema's numbers for the fields that are read through `Table`.
 _MODEL = SimpleNamespace(subgraphs=2, buffers=4)
@@ -52,13 +54,24 @@ def read_model(source: ModelSource) -> Model:
         )
     try:
         model = _read(content)
-    except (struct.error, IndexError, ValueError, TypeError, OverflowError) as error:
-        # The generated accessors check no offset; these are the ways in which a bad one surfaces.
+    except _BAD_OFFSET as error:
         raise InvalidModelError(
             f"the file is truncated or corrupt: it points outside its own {len(content):,} bytes"
         ) from error
     check_model(model)
     return model
+
+
+def peek_signatures(path: Path) -> list[str]:
+    """The signatures' names, without reading the rest. A bad file has none; `read_model` says why."""
+    try:
+        content = _map(path)
+        entries = (
+            _each(schema.Model.GetRootAs(content, 0), "SignatureDefs") if content[4:8] == b"TFL3" else ()
+        )
+        return list(dict.fromkeys(filter(None, (_text(entry.SignatureKey()) for entry in entries))))
+    except (InvalidModelError, *_BAD_OFFSET):
+        return []
 
 
 def _map(path: Path) -> Content:
