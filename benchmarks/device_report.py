@@ -49,15 +49,17 @@ def report(path: Path, device: Device, precision: str, roofline: Sequence[float]
     kernels = profile_kernels(model, inputs, 10)
     floors = [max(kernel.flops / roofline[0], kernel.bytes_moved / roofline[1]) for kernel in kernels]
     print(
-        f"{path.stem:36} {precision} {verdict.status:12} {timing.median_ms:8.3f} ms {len(kernels):4} launches "
-        f"{sum(floors) / timing.median_ms * 1e3:6.1%} of roofline, compiled in {compile_seconds:.1f} s",
+        f"{path.stem:36} {precision} {verdict.status:12} {timing.median_ms:8.3f} ms "
+        f"{len(kernels):4} launches {sum(floors) / timing.median_ms * 1e3:6.1%} of roofline, "
+        f"compiled in {compile_seconds:.1f} s",
         flush=True,
     )
     for kernel, floor in sorted(zip(kernels, floors, strict=True), key=lambda pair: -pair[0].seconds)[
         :slowest
     ]:
         print(
-            f"    {kernel.name:16} ops {kernel.source_ops} {kernel.seconds * 1e6:.1f} µs {floor / kernel.seconds:.0%}"
+            f"    {kernel.name:16} {kernel.seconds * 1e6:8.1f} µs {floor / kernel.seconds:4.0%} "
+            f"ops {kernel.source_ops}"
         )
     return verdict.status != "mismatch"
 
@@ -72,7 +74,8 @@ def main() -> int:
     device = choose_device(arguments.device)
     roofline = measure_roofline(open_device(device))
     print(
-        f"{device.name}, driver {device.driver}: {roofline[0] / 1e9:,.0f} GFLOP/s, {roofline[1] / 1e9:,.0f} GB/s"
+        f"{device.name}, driver {device.driver}: "
+        f"{roofline[0] / 1e9:,.0f} GFLOP/s, {roofline[1] / 1e9:,.0f} GB/s"
     )
     fine = True
     for path in arguments.models:

@@ -217,7 +217,10 @@ def test_a_constant_output_is_inconclusive(judge, m):
 
 
 def test_an_output_of_the_cpu_alone_proves_nothing(judge, m):
-    assert judge(m.build(m.op("MATRIX_DIAG", m.input((3,)), shape=(3, 3)))).status == "inconclusive"
+    assert (
+        judge(m.build(m.op("SCATTER_ND", [[2], [0]], m.input((2,)), [3], dtype="float32", shape=(3,)))).status
+        == "inconclusive"
+    )
 
 
 def test_dynamic_range_weights_are_judged_at_float_tolerance(judge, m):
@@ -269,3 +272,21 @@ def test_float_kernels_overrule_an_approximate_integer_kernel(judge, m):
     x = m.input((2000,), "int16", quant=(3e-4, 0))
     verdict = judge(m.build(m.op("TANH", x, quant=(2**-15, 0), shape=(2000,))))
     assert (verdict.status, roles(verdict)) == ("passed", [("output", True), ("op_in_float", True)])
+
+
+def test_saturation_is_right_even_where_litert_overflows(m, judge):
+    x = m.input((500,), "uint8", quant=(0.02, 0))
+    verdict = judge(
+        m.build(
+            m.op(
+                "MUL",
+                x,
+                m.op("LOGISTIC", x, quant=(2**-8, 0), shape=x.shape),
+                quant=(3e-35, 0),
+                shape=x.shape,
+            ),
+            x,
+        )
+    )
+    assert ("op_in_float", True) in roles(verdict)
+    assert verdict.status == "passed"

@@ -249,3 +249,20 @@ def test_a_partly_supported_model_runs_end_to_end(device, rng, content, options,
     for _ in range(2):
         inputs = [random_input(plan.subgraph.tensors[index], rng) for index in plan.subgraph.inputs]
         assert_close(model.run(inputs)[0], CpuRunner(content, "xnnpack", 1).run(inputs)[0])
+
+
+@pytest.mark.parametrize("kept", ["MaxPoolingWithArgmax2D", "MaxUnpooling2D"])
+def test_an_argmax_pool_and_its_unpooling_stay_on_one_side(kept, m):
+    options = np.array([2, 2, 2, 2, 2, 0, 0, 0, 0, 0], np.int32).tobytes()
+    x = m.input((1, 4, 4, 3))
+    pooled, picks = m.custom("MaxPoolingWithArgmax2D", x, options=options, outputs=2, shape=(1, 2, 2, 3))
+    rectified = m.op("RELU", pooled, shape=pooled.shape)
+    content = m.build(m.custom("MaxUnpooling2D", rectified, picks, options=options, shape=x.shape))
+    assert on_gpu(plan_of(content)) == [0, 1, 2]
+    assert on_gpu(plan_of(content, keep_on_cpu=[kept])) == [1]
+
+
+def test_an_empty_declared_shape_is_not_taken_for_a_scalar(m):
+    values, _ = m.op("UNIQUE", m.input((5,)), outputs=[m.tensor(), m.tensor((5,), "int32")])
+    plan = plan_of(m.build(m.op("RELU", values)))
+    assert "known only at run time" in plan.ops[1].reasons[0]

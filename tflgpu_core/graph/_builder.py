@@ -210,7 +210,8 @@ class Builder:
                 first.dtype,
             ):
                 raise InvalidModelError(
-                    f"cannot join {first.dtype}{list(first.shape)} and {part.dtype}{list(part.shape)} on axis {axis}"
+                    f"cannot join {first.dtype}{list(first.shape)} "
+                    f"and {part.dtype}{list(part.shape)} on axis {axis}"
                 )
         shape = (*before, sum(part.shape[axis] for part in parts), *after)
         parts = [part for part in parts if part.size] or [self.full(shape, 0, first.dtype)]

@@ -17,6 +17,8 @@ from tflgpu_kernels._formula import Shape
 
 SWITCHED_OFF = "quantised ops are switched off"
 KEPT_ON_CPU = "it is kept on the CPU by request"
+# Ops whose outputs take their shapes from another subgraph or a variable, where the converter knew them.
+_DECLARE_SCALARS = ("WHILE", "IF", "READ_VARIABLE")
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def _assume_declared_outputs(op: Op) -> None:
         for tensor in inputs
     )
     for tensor in map(op.output, range(len(op.operator.outputs))):
-        # Converters write an empty shape where they know none, as they do for many a custom op.
-        unknown = tensor.dynamic_axes or (op.operator.is_custom and not tensor.shape)
+        # Converters write an empty shape for a scalar, and also where they know none.
+        unknown = tensor.dynamic_axes or not (tensor.shape or op.operator.name in _DECLARE_SCALARS)
         if as_declared and not unknown and tensor.type in DTYPES:
             scope.add_input(tensor.index, tensor.shape)

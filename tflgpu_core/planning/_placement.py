@@ -13,6 +13,7 @@ from tflgpu_core.tflite._model import Operator
 
 SHARED_STATE = "it lies between ops that share state inside the CPU interpreter"
 HALF_WEIGHTS = "the stock delegate takes the DEQUANTIZE of float16 weights only if it takes every other op"
+PAIRED_POOL = "an argmax pool and its unpooling stay together: the CPU encodes positions differently"
 
 
 def place(scope: Scope, reasons: Sequence[list[str]], options: PlanOptions) -> list[Segment]:
@@ -21,13 +22,29 @@ def place(scope: Scope, reasons: Sequence[list[str]], options: PlanOptions) -> l
     for op in scope.subgraph.operators[span.start : span.stop]:
         if not _is_folded(scope, op):
             reasons[op.index].append(SHARED_STATE)
+    _keep_pools_paired(scope, reasons)
     if options.max_partitions is not None and any(reasons):
         if PROFILES[options.profile].partitions_as_stock:
             candidates = _stock_segments(scope, reasons, span)
         else:
             candidates = _segments(scope, reasons, span)
         _keep_largest(candidates, options.max_partitions, reasons)
+        _keep_pools_paired(scope, reasons)
     return _segments(scope, reasons, span)
+
+
+def _keep_pools_paired(scope: Scope, reasons: Sequence[list[str]]) -> None:
+    families: dict[int, list[Operator]] = {}  # By the tensor that holds the positions.
+    for op in scope.subgraph.operators:
+        if op.name == "MaxPoolingWithArgmax2D":
+            families[op.outputs[-1]] = [op]
+        elif op.name == "MaxUnpooling2D" and op.inputs and op.inputs[-1] in families:
+            families[op.inputs[-1]].append(op)
+    for family in families.values():
+        if any(reasons[op.index] for op in family):
+            for op in family:
+                if not reasons[op.index]:
+                    reasons[op.index].append(PAIRED_POOL)
 
 
 def _is_folded(scope: Scope, op: Operator) -> bool:

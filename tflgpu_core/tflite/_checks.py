@@ -71,4 +71,6 @@ def _check_data_flow(subgraph: Subgraph) -> None:
     for operator in subgraph.operators:
         for index in operator.inputs:
             if index in writers and writers[index].index >= operator.index:
-                raise InvalidModelError(f"{operator} reads {tensors[index]} before {writers[index]} writes it")
+                raise InvalidModelError(
+                    f"{operator} reads {tensors[index]} before {writers[index]} writes it"
+                )

@@ -17,8 +17,10 @@ def constant_data(tensor: Tensor) -> NDArray:
     dtype = DTYPES[tensor.type]
     values = tensor.raw[: tensor.raw.size // dtype.itemsize * dtype.itemsize].view(dtype)
     if bits := PACKED_BITS.get(tensor.type):
-        # The first value is in the low bits. Shifting each to the top and back extends its sign.
-        values = np.stack([(values << up) >> (8 - bits) for up in range(8 - bits, -1, -bits)], axis=-1).ravel()
+        # The first value is in the low bits. A shift up and back extends the sign.
+        values = np.stack(
+            [(values << up) >> (8 - bits) for up in range(8 - bits, -1, -bits)], axis=-1
+        ).ravel()
     if tensor.sparsity is None:
         return values[: tensor.size].reshape(tensor.shape)
     try:

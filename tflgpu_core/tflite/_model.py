@@ -16,10 +16,12 @@ Content = bytes | mmap.mmap
 ABSENT = -1  # The tensor index of an optional input that is left out.
 
 # The types that NumPy holds as they are. Sub-byte integers are widened to a byte when they are read.
-DTYPES: dict[str, DType] = {
-    name: np.dtype(name.lower())
-    for name in "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 FLOAT32 FLOAT64 COMPLEX64 COMPLEX128".split()  # noqa: SIM905
-} | {"INT4": np.dtype(np.int8), "INT2": np.dtype(np.int8), "UINT4": np.dtype(np.uint8)}
+_NATIVE_TYPES = (
+    *("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64"),
+    *("FLOAT16", "FLOAT32", "FLOAT64", "COMPLEX64", "COMPLEX128"),
+)
+DTYPES: dict[str, DType] = {name: np.dtype(name.lower()) for name in _NATIVE_TYPES}
+DTYPES |= {"INT4": DTYPES["INT8"], "INT2": DTYPES["INT8"], "UINT4": DTYPES["UINT8"]}
 PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
 
 

@@ -46,7 +46,7 @@ class Cutter:
         outputs: Sequence[int],
         constants: Mapping[int, NDArray] | None = None,
     ) -> bytes:
-        """All indices are the original's. `constants` gives values to tensors that ops left out would compute."""
+        """Indices are the original's. `constants` stands in for the results of ops that are left out."""
         original, described = self._whole.subgraphs[self._index], self._model.subgraphs[self._index]
         buffers = [schema.BufferT()]
         graph = schema.SubGraphT()

@@ -95,23 +95,43 @@ class Variant:
         tensor = self._subgraph.tensors[self._origins.get(index, index)]
         if index == ABSENT or not is_quantized(tensor):
             return index
-        result = self._add_float_tensor(index)
-        if tensor.raw is not None:
-            self._graph.tensors[result].buffer = len(self._model.buffers)
-            self._model.buffers.append(schema.BufferT(data=_dequantize(tensor).ravel().view(np.uint8)))
-        elif not tensor.is_variable:
-            steps.append(self._step(schema.BuiltinOperator.DEQUANTIZE, index, result))
+        result = self._add_float_tensor(index, None if tensor.raw is None else _dequantize(tensor))
+        if tensor.raw is None and not tensor.is_variable:
+            steps.append(self._step(schema.BuiltinOperator.DEQUANTIZE, [index], result))
         return result
 
     def _float_output(self, index: int, steps: list[Any]) -> int:
-        if not is_quantized(self._subgraph.tensors[index]):
+        tensor = self._subgraph.tensors[index]
+        if not is_quantized(tensor):
             return index
-        result = self._add_float_tensor(index)
-        steps.append(self._step(schema.BuiltinOperator.QUANTIZE, result, index))
+        assert tensor.quantization is not None
+        # Far out of range, LiteRT's QUANTIZE overflows an int32 where it should saturate.
+        limit = min(float(tensor.quantization.scale.max()) * 2**24, float(np.finfo(np.float32).max))
+        result = value = self._add_float_tensor(index)
+        for builtin, bound in (
+            (schema.BuiltinOperator.MINIMUM, limit),
+            (schema.BuiltinOperator.MAXIMUM, -limit),
+        ):
+            constant, bounded = (
+                self._add_float_tensor(index, np.array(bound, np.float32)),
+                self._add_float_tensor(index),
+            )
+            steps.append(self._step(builtin, [value, constant], bounded))
+            value = bounded
+        steps.append(self._step(schema.BuiltinOperator.QUANTIZE, [value], index))
         return result
 
-    def _add_float_tensor(self, like: int) -> int:
-        return self._add_tensor(like, type=schema.TensorType.FLOAT32, quantization=None, sparsity=None)
+    def _add_float_tensor(self, like: int, data: NDArray | None = None) -> int:
+        index = self._add_tensor(like, type=schema.TensorType.FLOAT32, quantization=None, sparsity=None)
+        if data is not None:
+            tensor = self._graph.tensors[index]
+            tensor.shape, tensor.shapeSignature, tensor.buffer = (
+                list(data.shape),
+                None,
+                len(self._model.buffers),
+            )
+            self._model.buffers.append(schema.BufferT(data=data.ravel().view(np.uint8)))
+        return index
 
     def _add_tensor(self, like: int, **changes: object) -> int:
         index, tensor = len(self._graph.tensors), copy.copy(self._graph.tensors[like])
@@ -121,12 +141,12 @@ class Variant:
         self._origins[index] = self._origins.get(like, like)
         return index
 
-    def _step(self, builtin: int, source: int, result: int) -> Any:
+    def _step(self, builtin: int, sources: list[int], result: int) -> Any:
         codes = self._model.operatorCodes
         if not any(code.builtinCode == builtin for code in codes):
             codes.append(schema.OperatorCodeT(deprecatedBuiltinCode=builtin, builtinCode=builtin, version=2))
         number = next(number for number, code in enumerate(codes) if code.builtinCode == builtin)
-        return schema.OperatorT(opcodeIndex=number, inputs=[source], outputs=[result])
+        return schema.OperatorT(opcodeIndex=number, inputs=sources, outputs=[result])
 
 
 def has_float_form(operator: Operator, tensors: Sequence[Tensor]) -> bool:
