@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` and `inspect` answer at once."""
 
+import gc
 import io
 import json
 import os
@@ -22,6 +23,14 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_KeepOnCpu = Annotated[
+    str, Option(help="Op names and node indices to keep off the GPU, separated by commas.")
+]
+_MaxPartitions = Annotated[
+    int | None, Option(min=1, help="Use only the N largest partitions; by default all, or 1 for classic.")
+]
+_QuantizedOps = Annotated[bool, Option(help="Whether ops on quantised activations may go to the GPU.")]
+
 
 @_app.command()
 def run(
@@ -34,6 +43,9 @@ def run(
     precision: Annotated[str, Option(help="fp32, fp16 or both, separated by a comma.")] = "fp32",
     device: Annotated[str | None, Option(help="An index, gpu, cpu or part of a name.")] = None,
     schedule: Annotated[str | None, Option(help="cpu or gpu; by default the device's own.")] = None,
+    keep_on_cpu: _KeepOnCpu = "",
+    max_partitions: _MaxPartitions = None,
+    quantized_ops: _QuantizedOps = True,
     seed: Annotated[int, Option(min=0, help="The seed of the inputs.")] = 0,
     jobs: Annotated[
         int | None, Option(min=1, help="Models checked at once; by default the cores, up to 8.")
@@ -61,6 +73,9 @@ def run(
             precisions=_split(precision),
             device=device,
             schedule=schedule,
+            keep_on_cpu=_split_ops(keep_on_cpu),
+            max_partitions=max_partitions,
+            quantized_ops=quantized_ops,
             seed=seed,
             jobs=jobs or min(usable_cores(), 8),
             stage_timeout_seconds=timeout,
@@ -86,14 +101,25 @@ def inspect(
     model: Annotated[Path, Argument(help="A .tflite file.", readable=False)],
     profile: Annotated[str, Option(help="The set of support rules.")] = "full",
     signature: Annotated[str | None, Option(help="The signature; by default subgraph 0.")] = None,
+    keep_on_cpu: _KeepOnCpu = "",
+    max_partitions: _MaxPartitions = None,
+    quantized_ops: _QuantizedOps = True,
     as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
 ) -> None:
     """Show which ops would run on the GPU, and why the others would not. Needs no device."""
+    gc.disable()  # Nearly all that planning allocates lives until the process ends, a moment later.
     from tflgpu_core.planning._plan import make_plan
     from tflgpu_core.tflite._reader import read_model
     from tflgpu_flows._inspect import coverage_json, coverage_text
 
-    plan = make_plan(read_model(model), profile=profile, signature=signature)
+    plan = make_plan(
+        read_model(model),
+        profile=profile,
+        signature=signature,
+        keep_on_cpu=_split_ops(keep_on_cpu),
+        max_partitions=max_partitions,
+        quantized_ops=quantized_ops,
+    )
     typer.echo(json.dumps(coverage_json(plan)) if as_json else coverage_text(plan))
 
 
@@ -116,6 +142,10 @@ def devices() -> None:
 
 def _split(listed: str) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+
+
+def _split_ops(listed: str) -> tuple[str | int, ...]:
+    return tuple(int(item) if item.isdecimal() else item for item in _split(listed))
 
 
 def main() -> None:

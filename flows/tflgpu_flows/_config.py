@@ -14,6 +14,9 @@ class RunConfig(BaseModel):
     precisions: list[str] = Field(min_length=1)
     device: str | None
     schedule: str | None
+    keep_on_cpu: tuple[str | int, ...] = ()
+    max_partitions: int | None = Field(default=None, ge=1)
+    quantized_ops: bool = True
     seed: int = Field(ge=0, lt=2**63)
     jobs: int = Field(ge=1)
     stage_timeout_seconds: float = Field(gt=0, le=1e6)

@@ -12,6 +12,7 @@ def coverage_json(plan: Plan) -> dict[str, object]:
         "total_ops": plan.coverage.total_ops,
         "gpu_ops": plan.coverage.gpu_ops,
         "partitions": plan.coverage.partitions,
+        "summary": plan.summary(),
         "ops": [
             {
                 "index": op.index,
@@ -30,9 +31,7 @@ def coverage_text(plan: Plan) -> str:
     groups = defaultdict(list)
     for op in plan.ops:
         groups[op.on_gpu, op.op, op.reasons, op.hazards].append(op.index)
-    coverage = plan.coverage
-    partitions = f"{coverage.partitions} partition{'s' * (coverage.partitions != 1)}"
-    lines = [f"{coverage.gpu_ops} of {coverage.total_ops} ops run on the GPU, in {partitions}"]
+    lines = [plan.summary()]
     for (on_gpu, name, reasons, hazards), indices in sorted(groups.items()):
         listed = ", ".join(map(str, indices[:_LISTED_INDICES])) + (", ..." * (len(indices) > _LISTED_INDICES))
         where = f" (at {listed})" if reasons or hazards else ""

@@ -38,6 +38,9 @@ class Entry:
     sha256: str | None = None
     signature: str | None = None
     input_shapes: InputShapes | None = None
+    keep_on_cpu: tuple[str | int, ...] = ()
+    max_partitions: int | None = None
+    quantized_ops: bool = True
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Job:
     @property
     def label(self) -> str:
         return f"{self.entry.name} ({self.profile}, {self.precision})"
+
+    @property
+    def plan_options(self) -> dict[str, Any]:
+        """The keywords of `make_plan`."""
+        names = ("signature", "input_shapes", "keep_on_cpu", "max_partitions", "quantized_ops")
+        return {"profile": self.profile} | {name: getattr(self.entry, name) for name in names}
 
     @property
     def key(self) -> Row:

@@ -16,21 +16,15 @@ class _Interpreter:
     """Lives in the child, which loads no OpenCL driver."""
 
     def __init__(self, job: Job) -> None:
-        self._entry, self._profile, self._seed = job.entry, job.profile, job.seed
+        self._job = job
 
     @cached_property
     def _plan(self) -> Plan:
-        entry = self._entry
-        return make_plan(
-            read_model(entry.path),
-            profile=self._profile,
-            signature=entry.signature,
-            input_shapes=entry.input_shapes,
-        )
+        return make_plan(read_model(self._job.entry.path), **self._job.plan_options)
 
     def run(self, kernel_set: str) -> Reference:
         try:
-            return run_reference(self._plan, make_inputs(self._plan, self._seed), kernel_set)
+            return run_reference(self._plan, make_inputs(self._plan, self._job.seed), kernel_set)
         except TflgpuError as error:
             raise JobEndedError("no_reference", explain(error)) from error
 

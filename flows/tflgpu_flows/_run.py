@@ -1,20 +1,26 @@
 """Works out what a run consists of. Whatever is wrong with the call or the machine fails here."""
 
+import contextlib
 import hashlib
 import itertools
 import json
 import os
 import secrets
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.planning._options import check_op_name
 from tflgpu_core.planning._profiles import PROFILES
 from tflgpu_core.runtime._devices import Device, choose_device
 from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+from tflgpu_core.tflite._model import Model
+from tflgpu_core.tflite._reader import read_model
 from tflgpu_flows._config import RunConfig
 from tflgpu_flows._host import describe_host
-from tflgpu_flows._job import Job, Row
+from tflgpu_flows._job import Entry, Job, Row
 from tflgpu_flows._locks import machine_lock
 from tflgpu_flows._schemas import FORMAT_VERSION
 from tflgpu_flows._store import Store
@@ -37,7 +43,7 @@ class Run:
             Job(
                 run_id=self.id,
                 number=number,
-                entry=entry,
+                entry=_with_run_options(entry, config),
                 profile=profile,
                 precision=precision,
                 device=self.device,
@@ -78,6 +84,9 @@ def prepare_run(config: RunConfig) -> Run:
     if config.schedule is not None:
         check_choice("schedule", config.schedule, SCHEDULES)
     zoo = load_zoo(config.paths)
+    for item in config.keep_on_cpu:
+        if isinstance(item, str):
+            check_op_name(item, _readable_models(zoo))
     with machine_lock(exclusive=False):
         device = choose_device(config.device)
     store = Store(config.out)
@@ -86,8 +95,30 @@ def prepare_run(config: RunConfig) -> Run:
     return Run(config, zoo, device, store, now, f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}")
 
 
+def _readable_models(zoo: Zoo) -> Iterator[Model]:
+    for entry in zoo.entries:
+        with contextlib.suppress(InvalidModelError):  # It gets its row later.
+            yield read_model(entry.path)
+
+
+def _with_run_options(entry: Entry, config: RunConfig) -> Entry:
+    return replace(
+        entry,
+        keep_on_cpu=entry.keep_on_cpu + config.keep_on_cpu,
+        max_partitions=config.max_partitions or entry.max_partitions,
+        quantized_ops=config.quantized_ops and entry.quantized_ops,
+    )
+
+
 def _derive_series(config: RunConfig) -> str:
     """The same for two calls that ask for the same work, in whatever order."""
     paths = sorted({Path(os.path.realpath(path)) for path in config.paths})
-    asked = [paths, sorted(config.profiles), sorted(config.precisions), config.device, config.schedule]
+    asked: list[object] = [
+        paths,
+        sorted(config.profiles),
+        sorted(config.precisions),
+        config.device,
+        config.schedule,
+    ]
+    asked += [sorted(map(str, config.keep_on_cpu)), config.max_partitions, config.quantized_ops]
     return f"{paths[0].stem}-{hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:8]}"

@@ -45,9 +45,7 @@ class Stages:
         found = hashlib.sha256(model.content).hexdigest()
         if sha256 not in (None, found):
             raise InvalidModelError(f"the file's sha256 is {found}, but {sha256} was expected")
-        self._plan = plan = make_plan(
-            model, profile=self._job.profile, signature=entry.signature, input_shapes=entry.input_shapes
-        )
+        self._plan = plan = make_plan(model, **self._job.plan_options)
         columns = {
             "sha256": found,
             "file_bytes": len(model.content),

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tflgpu_core._errors import UsageError
+from tflgpu_core.tflite._reader import peek_signatures
 from tflgpu_flows._job import Entry
 from tflgpu_flows._wheels import fetch_members
 from tflgpu_flows._zoo_file import ZooFile, read_zoo_file
@@ -36,8 +37,14 @@ def load_zoo(paths: Sequence[Path]) -> Zoo:
             entries += _file_entries(file, path.parent)
         else:
             entries.append(Entry(path.stem, path))
-    distinct = {repr(entry): entry for entry in entries}
+    distinct = {repr(each): each for entry in entries for each in _per_signature(entry)}
     return Zoo(name if len(paths) <= 1 else None, _name_uniquely(list(distinct.values())))
+
+
+def _per_signature(entry: Entry) -> list[Entry]:
+    """A model with several signatures runs each, unless the entry picks one or binds one's inputs."""
+    names = [] if entry.signature or entry.input_shapes else peek_signatures(entry.path)
+    return [replace(entry, signature=name) for name in names] if len(names) > 1 else [entry]
 
 
 def _locate(path: Path | str, base: Path) -> Path:
@@ -67,7 +74,16 @@ def _file_entries(file: ZooFile, folder: Path) -> Iterator[Entry]:
     for model in file.models:
         path = _locate(model.path, folder) if model.wheel is None else fetched[model.wheel][model.path]
         name = model.name or Path(model.path).stem
-        yield Entry(name, path, model.sha256, model.signature, model.input_shapes)
+        yield Entry(
+            name,
+            path,
+            model.sha256,
+            model.signature,
+            model.input_shapes,
+            tuple(model.keep_on_cpu),
+            model.max_partitions,
+            model.quantized_ops,
+        )
 
 
 def _name_uniquely(entries: list[Entry]) -> tuple[Entry, ...]:

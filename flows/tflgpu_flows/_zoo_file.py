@@ -32,6 +32,9 @@ class ZooModel(_Table):
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)] | None = None
     signature: _Text | None = None
     input_shapes: dict[str, _Shape] | None = None
+    keep_on_cpu: list[_Text | Annotated[int, Field(ge=0)]] = Field(default_factory=list)
+    max_partitions: int | None = Field(default=None, ge=1)
+    quantized_ops: bool = True
 
 
 class ZooFile(_Table):

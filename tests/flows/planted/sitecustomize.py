@@ -55,7 +55,7 @@ if "tflgpu_flows._child" in sys.orig_argv:
         if type(message).__name__ == "Stages":
             plant_in_device_worker(message._job.entry.name)
         elif type(message).__name__ == "_Interpreter":
-            plant_in_reference_worker(message._entry.name)
+            plant_in_reference_worker(message._job.entry.name)
         return message
 
     Connection.recv = receive_and_plant

@@ -20,9 +20,9 @@ def version_at_most(limit: int) -> Rule:
     return Rule(f"the op's version must be at most {limit}", lambda op: op.operator.version <= limit)
 
 
-def _typed_tensors(op: Op) -> list[Tensor]:
+def _is_typed(op: Op, tensor: Tensor) -> bool:
     """The delegate checks the type of neither constants nor variables."""
-    return [tensor for tensor in op.tensors if not tensor.is_variable and not is_constant(op.scope, tensor)]
+    return not tensor.is_variable and not is_constant(op.scope, tensor)
 
 
 @rule("tensors must have rank 4 or less")
@@ -37,7 +37,8 @@ def runtime_types(op: Op) -> bool:
     return all(
         tensor.type in ("FLOAT32", "FLOAT16", *_BYTES)
         or (tensor.type == "BOOL" and tensor.index in may_be_bool)
-        for tensor in _typed_tensors(op)
+        or not _is_typed(op, tensor)
+        for tensor in op.tensors
     )
 
 
@@ -49,7 +50,7 @@ def no_sign_bit(op: Op) -> bool:
 def is_quantized_op(op: Op) -> bool:
     """Whether the op needs the switch for quantised ops. Quantised weights alone do not."""
     return op.operator.name in ("QUANTIZE", "DEQUANTIZE") or any(
-        tensor.type in _BYTES for tensor in _typed_tensors(op)
+        tensor.type in _BYTES and _is_typed(op, tensor) for tensor in op.tensors
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from tflgpu_core.ops._op import Op, Scope
 from tflgpu_core.tflite._model import ABSENT, Operator, Tensor
 from tflgpu_kernels._formula import Shape
@@ -10,6 +12,7 @@ from tflgpu_kernels._formula import Shape
 BHWC_AXES = {0: (), 1: (0,), 2: (0, 3), 3: (0, 2, 3), 4: (0, 1, 2, 3)}
 
 
+@functools.lru_cache(maxsize=1024)
 def as_bhwc(shape: Shape) -> Shape:
     extents = dict(zip(BHWC_AXES.get(len(shape), ()), shape, strict=False))
     return tuple(extents.get(axis, 1) for axis in range(4))
