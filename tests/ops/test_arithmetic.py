@@ -159,7 +159,7 @@ test_errors = error_test(
 )
 test_refusals = refusal_test(
     {
-        "fused activation must be": on("ADD", ODD, ODD, fused_activation_function="TANH"),
+        "fused activation must be": on("ADD", ODD, ODD, fused_activation_function=9),
         "must not be bool": on("ADD", ODD, ODD, of="bool"),
         "must be float32 or quantised": on("FLOOR", ODD, of="int32"),
         "tensors must be float32": on("SIGN", ODD, of="float64"),

@@ -35,19 +35,18 @@ _CLAMPS = {
 }
 
 
-def _fused_code(op: Op) -> int:
+def fused_code(op: Op) -> int:
     return int(getattr(op.operator.options, "fusedActivationFunction", ActivationFunctionType.NONE))
 
 
-@rule("the fused activation must be NONE, RELU, RELU6 or RELU_N1_TO_1")
-def clamping_activation(op: Op) -> bool:
-    """The CPU kernels of feed-forward ops apply no other, so there is no result to agree with."""
-    return _fused_code(op) == ActivationFunctionType.NONE or _fused_code(op) in _CLAMPS
+@rule("the fused activation must be one that the schema names")
+def named_activation(op: Op) -> bool:
+    return fused_code(op) in range(ActivationFunctionType.SIGN_BIT + 1)
 
 
 def activate(op: Op, x: Expr) -> Expr:
-    """Applies the op's fused activation."""
-    return _CLAMPS[_fused_code(op)](x) if _fused_code(op) in _CLAMPS else x
+    """Applies the op's fused activation as the CPU does: as a clamp, which TANH and SIGN_BIT leave open."""
+    return _CLAMPS[fused_code(op)](x) if fused_code(op) in _CLAMPS else x
 
 
 def _register(name: str, function: Callable[[Expr], Expr]) -> None:

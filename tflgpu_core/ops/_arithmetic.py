@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._expr import Expr, call, select
-from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._activations import activate, named_activation
 from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._operands import unrescaled
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import Rule, real_result, rule
 
@@ -61,13 +62,9 @@ def _of(function: str) -> Callable[..., Expr]:
 
 
 for _name in ("ADD", "SUB", "MUL", "DIV"):
-    _register(_name, 2, _of(_name.lower()), numeric_result, clamping_activation)
+    _register(_name, 2, _of(_name.lower()), numeric_result, named_activation)
 for _name in ("CEIL", "COS", "EXP", "FLOOR", "SIN"):
     _register(_name, 1, _of(_name.lower()), real_result)
-for _name in ("MAXIMUM", "STABLEHLO_MAXIMUM"):
-    _register(_name, 2, lambda a, b: call("max", b, a))  # As on the CPU, a NaN comes through from b.
-for _name in ("MINIMUM", "STABLEHLO_MINIMUM"):
-    _register(_name, 2, lambda a, b: call("min", b, a))
 _register("ABS", 1, _of("abs"), numeric_result)
 _register("ATAN2", 2, _of("atan2"), real_result)
 _register("FLOOR_DIV", 2, _floor_div, numeric_result)
@@ -79,6 +76,16 @@ _register("SQUARE", 1, lambda x: x * x, numeric_result)
 _register("SQUARED_DIFFERENCE", 2, _squared_difference, numeric_result)
 _register("STABLEHLO_ADD", 2, operator.add, numeric_result)
 _register("STABLEHLO_MULTIPLY", 2, operator.mul, numeric_result)
+
+
+def _extreme(function: str, op: Op) -> Expr:
+    """As on the CPU, a NaN comes through from the second operand."""
+    return call(function, unrescaled(op, 1), unrescaled(op, 0))
+
+
+for _prefix in ("", "STABLEHLO_"):
+    lowers(f"{_prefix}MAXIMUM")(functools.partial(_extreme, "max"))
+    lowers(f"{_prefix}MINIMUM")(functools.partial(_extreme, "min"))
 
 
 def _within_domain(op: Op) -> Expr:

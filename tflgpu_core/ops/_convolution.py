@@ -9,7 +9,7 @@ from ai_edge_litert.schema_py_generated import Padding
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import Array, Expr
-from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._activations import activate, named_activation
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import known, real_result
@@ -57,14 +57,14 @@ def _lower(op: Op, weights: Array, options: Any) -> Expr:
     return activate(op, add_bias(op, 2, convolve(op.builder, x, weights, window)))
 
 
-@lowers("CONV_2D", real_result, clamping_activation)
+@lowers("CONV_2D", real_result, named_activation)
 def conv_2d(op: Op) -> Expr:
     return _lower(
         op, op.builder.transpose(real_input(op, 1, rank=4), (1, 2, 3, 0)), op.options("Conv2DOptions")
     )
 
 
-@lowers("DEPTHWISE_CONV_2D", real_result, clamping_activation)
+@lowers("DEPTHWISE_CONV_2D", real_result, named_activation)
 def depthwise_conv_2d(op: Op) -> Expr:
     """The multiplier follows from the shapes; converters do not always fill in the option."""
     weights = real_input(op, 1, rank=4)
@@ -99,7 +99,7 @@ def _convolve_transposed(
     )
 
 
-@lowers("TRANSPOSE_CONV", real_result, clamping_activation, known(0, "output shape"))
+@lowers("TRANSPOSE_CONV", real_result, named_activation, known(0, "output shape"))
 def transpose_conv(op: Op) -> Expr:
     options = op.options("TransposeConvOptions")
     weights, x = real_input(op, 1, rank=4), real_input(op, 2, rank=4)

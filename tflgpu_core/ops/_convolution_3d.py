@@ -7,7 +7,7 @@ from typing import Any
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import Array, Expr
-from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._activations import activate, named_activation
 from tflgpu_core.ops._convolution import add_bias, convolve
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._operands import extents
@@ -62,7 +62,7 @@ def _convolve(
     return images.reshape(batch, *output, filters)
 
 
-@lowers("CONV_3D", real_result, clamping_activation)
+@lowers("CONV_3D", real_result, named_activation)
 def conv_3d(op: Op) -> Expr:
     x, weights, options = real_input(op, 0, rank=5), real_input(op, 1, rank=5), op.options("Conv3DOptions")
     output, before = _slide(options, x.shape[1:4], weights.shape[:3])
@@ -71,7 +71,7 @@ def conv_3d(op: Op) -> Expr:
     )
 
 
-@lowers("CONV_3D_TRANSPOSE", real_result, clamping_activation, known(0, "output shape"))
+@lowers("CONV_3D_TRANSPOSE", real_result, named_activation, known(0, "output shape"))
 def conv_3d_transpose(op: Op) -> Expr:
     """A plain convolution of the input, spread out by the strides, with the weights turned round."""
     weights, x, options = real_input(op, 1, rank=5), real_input(op, 2, rank=5), op.options("Conv3DOptions")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from ai_edge_litert.schema_py_generated import ActivationFunctionType
+
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core.graph._expr import Expr
-from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.graph._expr import Expr, call
+from tflgpu_core.ops._activations import activate, fused_code, named_activation
 from tflgpu_core.ops._convolution import add_bias
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import real_result, rule
 from tflgpu_core.ops._windows import real_input
+from tflgpu_kernels._formula import FLOAT32
 
 
 @rule("the weights must be in the default format")
@@ -17,7 +20,7 @@ def default_weights_format(op: Op) -> bool:
     return not op.options("FullyConnectedOptions").weightsFormat
 
 
-@lowers("FULLY_CONNECTED", real_result, clamping_activation, default_weights_format)
+@lowers("FULLY_CONNECTED", real_result, named_activation, default_weights_format)
 def fully_connected(op: Op) -> Expr:
     x, weights = real_input(op, 0), real_input(op, 1, rank=2)
     units, depth = weights.shape
@@ -26,7 +29,16 @@ def fully_connected(op: Op) -> Expr:
     result = op.builder.matmul(x.reshape(x.size // depth, depth), op.builder.transpose(weights, (1, 0)))
     if op.options("FullyConnectedOptions").keepNumDims:
         result = result.reshape(*x.shape[:-1], units)
-    return activate(op, add_bias(op, 2, result))
+    return _activate_fully(op, add_bias(op, 2, result))
+
+
+def _activate_fully(op: Op, x: Expr) -> Expr:
+    """Unlike its other kernels, the CPU's one for dynamic-range weights knows more than clamps."""
+    if fused_code(op) == ActivationFunctionType.TANH:
+        return call("tanh", x)
+    if fused_code(op) == ActivationFunctionType.SIGN_BIT:
+        return (x < 0).cast(FLOAT32)
+    return activate(op, x)
 
 
 @lowers("BATCH_MATMUL", real_result)

@@ -8,24 +8,31 @@ from collections.abc import Sequence
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import Array, Expr
-from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._activations import activate, named_activation
 from tflgpu_core.ops._op import Op, resolve_axis
-from tflgpu_core.ops._operands import moved
+from tflgpu_core.ops._operands import moved, unrescaled
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import known
 
 
-@lowers("CONCATENATION", clamping_activation, moves_data=True)
+def _parts(op: Op) -> list[Array]:
+    """The CPU rescales the parts only if they are uint8."""
+    if op.output().type == "UINT8":
+        return op.inputs()
+    return [unrescaled(op, position) for position in range(len(op.operator.inputs))]
+
+
+@lowers("CONCATENATION", named_activation, moves_data=True)
 def concatenation(op: Op) -> Expr:
     axis = op.options("ConcatenationOptions").axis
     if op.input(0).rank == 0:
-        return activate(op, op.builder.concat([part.reshape(1) for part in op.inputs()], 0))
-    return activate(op, op.builder.concat(op.inputs(), resolve_axis(axis, op.input(0).rank)))
+        return activate(op, op.builder.concat([part.reshape(1) for part in _parts(op)], 0))
+    return activate(op, op.builder.concat(_parts(op), resolve_axis(axis, op.input(0).rank)))
 
 
 @lowers("PACK", moves_data=True)
 def pack(op: Op) -> Expr:
-    options, parts, shape = op.options("PackOptions"), op.inputs(), op.shape(0)
+    options, parts, shape = op.options("PackOptions"), _parts(op), op.shape(0)
     if options.valuesCount != len(parts):
         raise InvalidModelError(f"it has {len(parts)} inputs, not {options.valuesCount}")
     for part in parts:

@@ -137,8 +137,13 @@ class Op:
         return self.scope.is_static(self.tensor(position).index)
 
     def input(self, position: int, rank: int | None = None) -> Array:
-        """The input's real values: floats, if it is quantised."""
-        array = self.scope.real(self.tensor(position).index)
+        """The input's real values: floats, if it is quantised.
+
+        The CPU computes on int32 and int64 as plain integers, whatever scale the file gives them.
+        """
+        tensor = self.tensor(position)
+        plain = tensor.type in ("INT32", "INT64") and self.operator.name not in ("QUANTIZE", "DEQUANTIZE")
+        array = self.scope.stored(tensor.index) if plain else self.scope.real(tensor.index)
         if rank is not None and array.rank != rank:
             raise InvalidModelError(
                 f"its input {position} must have rank {rank}, not the shape {list(array.shape)}"

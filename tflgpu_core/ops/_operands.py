@@ -5,6 +5,7 @@ from __future__ import annotations
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._expr import Array, Iota
 from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._quantization import dequantize
 from tflgpu_kernels._formula import FLOAT32, Shape
 from tflgpu_kernels._primitives import Pair
 
@@ -19,10 +20,23 @@ def moved(op: Op, position: int = 0, rank: int | None = None) -> Array:
     return real if same_grid or output.type == "FLOAT32" else op.stored(position)
 
 
+def unrescaled(op: Op, position: int = 0, rank: int | None = None) -> Array:
+    """Real values for an op whose CPU kernel takes stored ones to be quantised like its output."""
+    real, tensor, output = op.input(position, rank), op.tensor(position), op.output()
+    grid = output.quantization
+    if tensor.quantization is None or real.dtype != FLOAT32 or tensor.type != output.type:
+        return real
+    if grid is None:
+        return op.stored(position)
+    if grid.scale.size > 1 or grid.matches(tensor.quantization):
+        return real
+    return op.builder.compute(dequantize(op.builder, op.stored(position), grid))
+
+
 def scalar(op: Op, position: int, like: Array | None = None) -> Array:
     """An input of one element, in the form (real or stored) of the array that it goes into."""
     stored = op.stored(position)
-    value = op.input(position) if like is not None and like.dtype == FLOAT32 else stored
+    value = unrescaled(op, position) if like is not None and like.dtype == FLOAT32 else stored
     if value.size != 1 or (like is not None and value.dtype != like.dtype):
         wanted = "one value" if like is None else f"one {like.dtype} value"
         raise InvalidModelError(

@@ -12,7 +12,7 @@ from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import Array, Expr, Iota, call
 from tflgpu_core.ops._op import Op
-from tflgpu_core.ops._operands import extents, moved, pairs, scalar
+from tflgpu_core.ops._operands import extents, moved, pairs, scalar, unrescaled
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import known
 
@@ -20,7 +20,7 @@ from tflgpu_core.ops._rules import known
 @lowers("PAD", known(1, "paddings"), moves_data=True)
 @lowers("PADV2", known(1, "paddings"), moves_data=True)
 def pad(op: Op) -> Expr:
-    x = op.input(0)
+    x = unrescaled(op)
     return op.builder.pad(x, pairs(op, 1, "paddings", x.rank), scalar(op, 2, like=x) if op.has(2) else None)
 
 

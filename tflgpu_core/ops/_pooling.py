@@ -6,11 +6,11 @@ import numpy as np
 
 from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import Array, Expr, call
-from tflgpu_core.ops._activations import activate, clamping_activation
+from tflgpu_core.ops._activations import activate, named_activation
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import real_result
-from tflgpu_core.ops._windows import image_of, make_window, real_input
+from tflgpu_core.ops._windows import image_of, make_window, sampled_image
 from tflgpu_kernels._formula import FLOAT32
 from tflgpu_kernels._primitives import Combiner, Pool, Window
 
@@ -37,19 +37,19 @@ def _average(builder: Builder, x: Array, window: Window) -> Expr:
     return pool(builder, "add", x, window) / builder.constant(np.outer(*counts)[..., None], FLOAT32)
 
 
-@lowers("MAX_POOL_2D", real_result, clamping_activation)
+@lowers("MAX_POOL_2D", real_result, named_activation)
 def max_pool(op: Op) -> Expr:
-    x = real_input(op, 0, rank=4)
+    x = sampled_image(op)
     return activate(op, pool(op.builder, "max", x, _window(op, x)))
 
 
-@lowers("AVERAGE_POOL_2D", real_result, clamping_activation)
+@lowers("AVERAGE_POOL_2D", real_result, named_activation)
 def average_pool(op: Op) -> Expr:
-    x = real_input(op, 0, rank=4)
+    x = sampled_image(op)
     return activate(op, _average(op.builder, x, _window(op, x)))
 
 
-@lowers("L2_POOL_2D", real_result, clamping_activation)
+@lowers("L2_POOL_2D", real_result, named_activation)
 def l2_pool(op: Op) -> Expr:
-    x = real_input(op, 0, rank=4)
+    x = sampled_image(op)
     return activate(op, call("sqrt", _average(op.builder, op.builder.compute(x * x), _window(op, x))))

@@ -11,7 +11,7 @@ from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._operands import moved
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import known, real_result
-from tflgpu_core.ops._windows import image_of, real_input
+from tflgpu_core.ops._windows import image_of, sampled_image
 from tflgpu_kernels._formula import FLOAT32, INT32, NDArray
 from tflgpu_kernels._primitives import Pair, Resample
 
@@ -35,7 +35,7 @@ def _positions(extent: int, count: int, align_corners: bool, half_pixel: bool) -
 
 @lowers("RESIZE_BILINEAR", real_result, known(1, "size"))
 def resize_bilinear(op: Op) -> Expr:
-    x, size, options = real_input(op, 0, rank=4), _new_size(op), op.options("ResizeBilinearOptions")
+    x, size, options = sampled_image(op), _new_size(op), op.options("ResizeBilinearOptions")
     centred = options.halfPixelCenters
     if centred and options.alignCorners:
         raise InvalidModelError("align_corners and half_pixel_centers exclude each other")

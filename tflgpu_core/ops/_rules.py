@@ -38,8 +38,14 @@ def real_result(op: Op) -> bool:
 _DEVICE_TYPES = {"FLOAT32", "BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
 
 
-@rule("tensors must be float32, bool or integers (not uint64); float16 and int4 only as constants")
+@rule(
+    "tensors must be float32, bool or integers (not uint64); "
+    "float16 and int4 only as constants, except where float16 is cast to float32"
+)
 def device_types(op: Op) -> bool:
+    types = [tensor.type for tensor in op.tensors]
+    if op.operator.name in ("CAST", "DEQUANTIZE") and types == ["FLOAT16", "FLOAT32"]:
+        return True
     constant = all(map(op.is_static, op.positions))
     return all(
         (constant or tensor.raw is not None)

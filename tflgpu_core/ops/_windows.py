@@ -7,6 +7,7 @@ from ai_edge_litert.schema_py_generated import Padding
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._expr import Array
 from tflgpu_core.ops._op import Op
+from tflgpu_core.ops._operands import unrescaled
 from tflgpu_kernels._formula import FLOAT32, ceil_div
 from tflgpu_kernels._primitives import Image, Pair, Window
 
@@ -24,6 +25,12 @@ def real_input(op: Op, position: int, rank: int | None = None) -> Array:
     if array.dtype != FLOAT32:
         raise InvalidModelError(f"{op.tensor(position)} is {array.dtype} without quantisation parameters")
     return array
+
+
+def sampled_image(op: Op) -> Array:
+    """The input of a pool or a resize. The CPU does not rescale it."""
+    real_input(op, 0, rank=4)
+    return op.builder.compute(unrescaled(op).cast(FLOAT32))
 
 
 def image_of(x: Array) -> Image:

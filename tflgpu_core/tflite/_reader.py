@@ -29,6 +29,7 @@ def _names(enum: type) -> dict[int, str]:
 OP_NAMES = _names(schema.BuiltinOperator)
 TYPE_NAMES = _names(schema.TensorType)
 _SCHEMA_VERSION = 3
+_HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP")
 # The generated accessors check no offset; these are the ways in which a bad one surfaces.
 _BAD_OFFSET = (struct.error, IndexError, ValueError, TypeError, OverflowError)
 
@@ -115,6 +116,7 @@ def _read(content: Content) -> Model:
     )
     for subgraph in subgraphs:
         _mark_empty_constants(subgraph)
+        _mark_signed_weights(subgraph)
     signatures = {
         _text(entry.SignatureKey()): Signature(
             entry.SubgraphIndex(), {_text(item.Name()): item.TensorIndex() for item in _each(entry, "Inputs")}
@@ -122,6 +124,21 @@ def _read(content: Content) -> Model:
         for entry in _each(root, "SignatureDefs")
     }
     return Model(content, subgraphs, signatures)
+
+
+def _mark_signed_weights(subgraph: Subgraph) -> None:
+    """Old converters declare dynamic-range weights as uint8 with no zero point. Their bytes are signed."""
+    tensors = dict(enumerate(subgraph.tensors))
+    signed: set[int] = set()
+    unsigned = set(subgraph.outputs)
+    for operator in subgraph.operators:
+        result = tensors.get(operator.outputs[0]) if operator.outputs else None
+        is_hybrid = operator.name in _HYBRID_OPS and result is not None and result.type == "FLOAT32"
+        (signed if is_hybrid else unsigned).update(operator.inputs)
+    for index in (signed - unsigned) & tensors.keys():
+        tensor, grid = tensors[index], tensors[index].quantization
+        if tensor.type == "UINT8" and tensor.raw is not None and grid and not grid.zero_point.any():
+            tensor.type = "INT8"
 
 
 def _mark_empty_constants(subgraph: Subgraph) -> None:
@@ -166,17 +183,19 @@ def _tensor(index: int, tensor: Table, buffers: list[NDArray | None]) -> Tensor:
         tensor.ints(_TENSOR.shape),
         tuple(axis for axis, extent in enumerate(tensor.ints(_TENSOR.shape_signature)) if extent < 0),
         buffers[buffer],
-        _quantization(parameters) if parameters else None,
+        _quantization(parameters, type_name) if parameters else None,
         bool(parameters and parameters.DetailsType()),
         schema.SparsityParametersT.InitFromObj(sparsity) if sparsity else None,
         bool(tensor.number(_TENSOR.is_variable, "B")),
     )
 
 
-def _quantization(parameters: Any) -> Quantization | None:
+def _quantization(parameters: Any, type_name: str) -> Quantization | None:
     if not parameters.ScaleLength():
         return None
     scale = parameters.ScaleAsNumpy()
+    if type_name == "BOOL" or (type_name in ("INT32", "INT64") and not scale.any()):
+        return None  # Some tools fill in the table on every tensor.
     zero_point = parameters.ZeroPointAsNumpy() if parameters.ZeroPointLength() else np.zeros(1, np.int64)
     return Quantization(scale, zero_point, parameters.QuantizedDimension())
 
