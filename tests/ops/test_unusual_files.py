@@ -7,6 +7,8 @@ from host_tester import host_test, run_on_host
 from models import ModelBuilder
 from tester import Case, assert_close, table_test
 from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._compiled import CompiledModel
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._reference import CpuRunner
 from tflgpu_core.validation._variant import Variant
@@ -56,15 +58,14 @@ def chosen(name):
     return build
 
 
+APPLIED = {
+    f"{name} is applied": dynamic_range("FULLY_CONNECTED", (5, 3), "int8", fused_activation_function=name)
+    for name in ("TANH", "SIGN_BIT")
+}
 test_fused_activations = host_test(
     {
         **{f"{name} is ignored": unclamped(name) for name in ("TANH", "SIGN_BIT")},
-        **{
-            f"{name} is applied": dynamic_range(
-                "FULLY_CONNECTED", (5, 3), "int8", fused_activation_function=name
-            )
-            for name in ("TANH", "SIGN_BIT")
-        },
+        **APPLIED,
     }
 )
 test_stored_values_are_not_rescaled = host_test(
@@ -109,15 +110,26 @@ test_float16 = table_test(
 )
 
 
-@pytest.mark.parametrize("name", SIGNED_BYTES)
-def test_the_dequantised_reference_reads_signed_weights(name):
+@pytest.mark.parametrize("name", SIGNED_BYTES | APPLIED)
+def test_the_dequantised_reference_means_the_same(name):
     m, inputs = ModelBuilder(), whole_rows(np.random.default_rng(0))
-    content = m.build(SIGNED_BYTES[name].build(m))
+    content = m.build((SIGNED_BYTES | APPLIED)[name].build(m))
     plan = make_plan(read_model(content))
     variant = Variant(plan)
     variant.compute_in_float(plan.subgraph.operators)
     (expected,) = CpuRunner(variant.content(), "builtin", 1).run(inputs)
     assert_close(run_on_host(content, inputs)[0], expected)
+
+
+def test_float16_crosses_from_the_cpu_to_the_device(device):
+    m = ModelBuilder()
+    content = m.build(
+        m.op("CAST", m.op("CAST", m.input((3, 9)), dtype="float16", shape=(3, 9)), dtype="float32")
+    )
+    compiled = CompiledModel(transform(make_plan(read_model(content))), device)
+    x = np.linspace(-1, 1, 27, dtype=np.float32).reshape(3, 9)
+    assert compiled.coverage.gpu_ops == 1
+    np.testing.assert_array_equal(compiled.run([x])[0], x.astype(np.float16))
 
 
 def test_classic_plans_the_mean_of_a_scalar():

@@ -88,8 +88,24 @@ class Variant:
             edited.outputs = [self._float_output(index, after) for index in operator.outputs]
             if hasattr(edited.builtinOptions, "quantizedBiasType"):
                 edited.builtinOptions.quantizedBiasType = schema.TensorType.FLOAT32
+            if operator.name == "FULLY_CONNECTED" and edited.builtinOptions is not None:
+                after[:0] = self._unfuse_activation(edited)
             edited.intermediates = None
             self._operators[operator.index] = [*before, edited, *after]
+
+    def _unfuse_activation(self, dense: Any) -> list[Any]:
+        """Steps for a fused TANH or SIGN_BIT, which the CPU applies only with dynamic-range weights."""
+        kinds, ops = schema.ActivationFunctionType, schema.BuiltinOperator
+        kind, result = getattr(dense.builtinOptions, "fusedActivationFunction", None), dense.outputs[0]
+        if kind not in (kinds.TANH, kinds.SIGN_BIT):
+            return []
+        dense.builtinOptions.fusedActivationFunction = kinds.NONE
+        linear = dense.outputs[0] = self._add_float_tensor(result)
+        if kind == kinds.TANH:
+            return [self._step(ops.TANH, [linear], result)]
+        zero = self._add_float_tensor(result, np.zeros((), np.float32))
+        negative = self._add_tensor(result, type=schema.TensorType.BOOL)
+        return [self._step(ops.LESS, [linear, zero], negative), self._step(ops.CAST, [negative], result)]
 
     def _float_input(self, index: int, steps: list[Any]) -> int:
         tensor = self._subgraph.tensors[self._origins.get(index, index)]
