@@ -58,3 +58,16 @@ def test_the_model_agrees_with_the_cpu(name, device):
         verdicts = pool.submit(judge, name, device).result()
     for verdict in verdicts:
         assert verdict.comparisons and all(item.passed for item in verdict.comparisons), verdict.message
+
+
+def test_feed_forward_models_are_wholly_on_the_device():
+    with Path(ZOO, "inventory.csv").open(newline="") as file:
+        recurrent = {row["name"] for row in csv.DictReader(file) if row["recurrent"]}
+    plans = {
+        name: make_plan(
+            read_model(Path(ZOO, "models", f"{name}.tflite")), input_shapes=INPUT_SHAPES.get(name)
+        )
+        for name in set(runnable_models()) - recurrent
+    }
+    partial = [name for name, plan in plans.items() if plan.coverage.gpu_ops < plan.coverage.total_ops]
+    assert partial == ["op_dynamic_shapes_f32"]  # One of its shapes depends on data.
