@@ -18,11 +18,12 @@ from tflgpu_core.planning._plan import Plan, make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel, profile_kernels
 from tflgpu_core.runtime._devices import Device, choose_device, open_device
+from tflgpu_core.runtime._interpreter import KERNEL_SETS
 from tflgpu_core.runtime._options import PRECISIONS
 from tflgpu_core.runtime._timing import time_alternating
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import KERNEL_SETS, run_reference
+from tflgpu_core.validation._reference import run_reference
 from tflgpu_core.validation._verdict import validate
 
 

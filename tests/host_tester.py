@@ -8,8 +8,8 @@ from tester import SEED, Case, assert_close, evaluate_graph, random_input
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._reference import CpuRunner
 
 
 def _content(build):

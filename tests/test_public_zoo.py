@@ -13,9 +13,10 @@ from tflgpu_core._errors import InterpreterError
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel
+from tflgpu_core.runtime._interpreter import KERNEL_SETS
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import KERNEL_SETS, run_reference
+from tflgpu_core.validation._reference import run_reference
 from tflgpu_core.validation._verdict import validate
 
 ZOO = os.environ.get("TFLGPU_TEST_ZOO")

@@ -18,9 +18,9 @@ from tflgpu_core.graph._evaluate import evaluate
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._model import DTYPES
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._reference import CpuRunner
 
 SEED = 0
 

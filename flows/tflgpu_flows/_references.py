@@ -5,9 +5,10 @@ from functools import cached_property
 
 from tflgpu_core._errors import TflgpuError
 from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.runtime._interpreter import KERNEL_SETS
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import KERNEL_SETS, Reference, run_reference
+from tflgpu_core.validation._reference import Reference, run_reference
 from tflgpu_flows._job import Job, JobEndedError, explain
 from tflgpu_flows._worker import Worker
 

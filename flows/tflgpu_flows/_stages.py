@@ -10,10 +10,11 @@ from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.planning._plan import Plan, make_plan
 from tflgpu_core.planning._transform import Transformed, transform
 from tflgpu_core.runtime._compiled import CompiledModel, describe_compiled, profile_kernels
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.runtime._timing import Timing, time_alternating
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import CpuRunner, Reference
+from tflgpu_core.validation._reference import Reference
 from tflgpu_core.validation._verdict import validate
 from tflgpu_flows._job import Job, Row
 

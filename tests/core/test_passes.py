@@ -13,8 +13,8 @@ from tflgpu_core.graph._ir import Value
 from tflgpu_core.passes._pipeline import PASS_NAMES
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._reference import CpuRunner
 
 IMAGE = (2, 6, 6, 4)
 MARGIN = [[0, 0], [1, 2], [2, 1], [0, 0]]

@@ -12,8 +12,8 @@ from tester import evaluate_graph, random_input, run_on_device
 from tflgpu_core.passes._pipeline import PASS_NAMES
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._reference import CpuRunner
 
 SCALE = int(os.environ.get("TFLGPU_TEST_RANDOM_SCALE", "1"))
 

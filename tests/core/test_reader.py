@@ -7,10 +7,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from models import ModelBuilder
 from tflgpu_core._errors import InvalidModelError, UsageError
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._constants import constant_data
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.tflite._writer import Cutter
-from tflgpu_core.validation._reference import CpuRunner
 
 X, WEIGHTS, PRODUCT, RESULT = range(4)
 

@@ -11,10 +11,11 @@ from tflgpu_core._errors import InterpreterError, UsageError
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel
+from tflgpu_core.runtime._interpreter import KERNEL_SETS, CpuRunner
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._compare import TOLERANCES, Subject, is_mostly_flat, is_nearly_constant
 from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import KERNEL_SETS, CpuRunner, run_reference
+from tflgpu_core.validation._reference import run_reference
 from tflgpu_core.validation._verdict import validate
 
 FP32 = TOLERANCES["fp32"]

@@ -9,8 +9,8 @@ from tester import Case, assert_close, table_test
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._reference import CpuRunner
 from tflgpu_core.validation._variant import Variant
 
 IMAGE = (2, 4, 5, 3)

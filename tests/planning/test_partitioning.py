@@ -10,8 +10,8 @@ from tflgpu_core import TflgpuError, compile_model
 from tflgpu_core.planning._analysis import KEPT_ON_CPU, SWITCHED_OFF
 from tflgpu_core.planning._placement import HALF_WEIGHTS, SHARED_STATE
 from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._reference import CpuRunner
 from tflgpu_core.validation._variant import Variant
 
 SHAPE = (2, 3)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tflgpu_core._errors import InterpreterError
 from tflgpu_core.planning._partition import Segment
 from tflgpu_core.planning._plan import Plan
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._model import ABSENT
 from tflgpu_core.tflite._writer import Cutter
-from tflgpu_core.validation._reference import CpuRunner
 from tflgpu_kernels._formula import NDArray
 
 

@@ -13,11 +13,11 @@ from dataclasses import replace
 
 from tflgpu_core._errors import InterpreterError
 from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._model import Operator, Subgraph
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._compare import Comparison, Subject
 from tflgpu_core.validation._dataflow import after_decisions, device_ops, is_quantized, separable_ops
-from tflgpu_core.validation._reference import CpuRunner
 from tflgpu_core.validation._trial import Status, Trial, Verdict
 from tflgpu_core.validation._variant import Variant, has_float_form
 from tflgpu_kernels._formula import NDArray
