@@ -83,8 +83,8 @@ def choose_tiling(product: Product, target: Target) -> Direct | Tiled:
     return Direct(strip, across, work_group // across // splits, splits)
 
 
-def schedule_on_gpu(product: Product, site: Site, tiling: Direct | Tiled | None = None) -> Kernel:
-    tiling = tiling or choose_tiling(product, site.target)
+def schedule_on_gpu(product: Product, site: Site) -> Kernel:
+    tiling = choose_tiling(product, site.target)
     lanes = choose_lanes(product.filters, site.target)
     if isinstance(tiling, Tiled):
         template = "product_tiled.cl"

@@ -30,7 +30,7 @@ from tflgpu_kernels._streaming import schedule_concat, schedule_gather, schedule
 from tflgpu_kernels._window import schedule_window
 
 
-def make_site(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Site:
+def _make_site(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Site:
     if isinstance(primitive, Fused):
         tail = primitive.tail
     elif isinstance(primitive, Map):
@@ -42,7 +42,7 @@ def make_site(primitive: Primitive, operands: Sequence[Operand], result: DType, 
 
 def schedule(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Kernel:
     """The kernel that computes a primitive and stores it as `result`."""
-    site = make_site(primitive, operands, result, target)
+    site = _make_site(primitive, operands, result, target)
     head = primitive.head if isinstance(primitive, Fused) else primitive
     match head:
         case Map():

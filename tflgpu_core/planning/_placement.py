@@ -34,13 +34,12 @@ def place(scope: Scope, reasons: Sequence[list[str]], options: PlanOptions) -> l
 
 
 def _keep_pools_paired(scope: Scope, reasons: Sequence[list[str]]) -> None:
-    families: dict[int, list[Operator]] = {}  # By the tensor that holds the positions.
-    for op in scope.subgraph.operators:
-        if op.name == "MaxPoolingWithArgmax2D":
-            families[op.outputs[-1]] = [op]
-        elif op.name == "MaxUnpooling2D" and op.inputs and op.inputs[-1] in families:
-            families[op.inputs[-1]].append(op)
-    for family in families.values():
+    for pool in scope.subgraph.operators:
+        if pool.name != "MaxPoolingWithArgmax2D":
+            continue
+        positions = pool.outputs[-1]
+        readers = scope.readers.get(positions, [])
+        family = [pool, *(op for op in readers if op.name == "MaxUnpooling2D" and op.inputs[-1] == positions)]
         if any(reasons[op.index] for op in family):
             for op in family:
                 if not reasons[op.index]:
