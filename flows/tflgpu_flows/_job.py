@@ -10,6 +10,8 @@ from tflgpu_core._errors import TflgpuError
 
 if TYPE_CHECKING:
     from tflgpu_core.runtime._devices import Device
+    from tflgpu_core.validation._input_spec import InputSpec
+    from tflgpu_core.validation._tolerances import ToleranceOverride
 
 Row = dict[str, Any]
 InputShapes = dict[str, list[int]]
@@ -41,6 +43,9 @@ class Entry:
     keep_on_cpu: tuple[str | int, ...] = ()
     max_partitions: int | None = None
     quantized_ops: bool = True
+    keep_fp32: tuple[str | int, ...] = ()
+    inputs: tuple[InputSpec, ...] = ()
+    tolerances: tuple[ToleranceOverride, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,9 @@ class Job:
     @property
     def plan_options(self) -> dict[str, Any]:
         """The keywords of `make_plan`."""
-        names = ("signature", "input_shapes", "keep_on_cpu", "max_partitions", "quantized_ops")
+        names = ["signature", "input_shapes", "keep_on_cpu", "max_partitions", "quantized_ops"]
+        if self.entry.keep_fp32:
+            names.append("keep_fp32")
         return {"profile": self.profile} | {name: getattr(self.entry, name) for name in names}
 
     @property

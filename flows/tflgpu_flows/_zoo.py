@@ -83,6 +83,7 @@ def _file_entries(file: ZooFile, folder: Path) -> Iterator[Entry]:
             tuple(model.keep_on_cpu),
             model.max_partitions,
             model.quantized_ops,
+            tuple(model.keep_fp32),
         )
 
 

@@ -33,6 +33,7 @@ class ZooModel(_Table):
     signature: _Text | None = None
     input_shapes: dict[str, _Shape] | None = None
     keep_on_cpu: list[_Text | Annotated[int, Field(ge=0)]] = Field(default_factory=list)
+    keep_fp32: list[_Text | Annotated[int, Field(ge=0)]] = Field(default_factory=list)
     max_partitions: int | None = Field(default=None, ge=1)
     quantized_ops: bool = True
 

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tflgpu_core._errors import UsageError
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.tflite._model import DTYPES, PACKED_BITS, Subgraph, Tensor
 from tflgpu_core.validation._dataflow import REARRANGING
+from tflgpu_core.validation._input_spec import InputSpec
 from tflgpu_kernels._formula import NDArray, Shape
 
 # A wide integer of unknown meaning may be an index, a size or a divisor. These values suit most of each.
 _SMALL = (1, 3)
 
 
-def make_inputs(plan: Plan, seed: int) -> list[NDArray]:
+def make_inputs(plan: Plan, seed: int, specs: Sequence[InputSpec] = ()) -> list[NDArray]:
+    return make_steps(plan, seed, 1, specs)[0]
+
+
+def make_steps(plan: Plan, seed: int, count: int, specs: Sequence[InputSpec] = ()) -> list[list[NDArray]]:
+    """The inputs of `count` runs in a row. A larger count only adds steps."""
     rng, subgraph = np.random.default_rng(seed), plan.subgraph
-    pairs = zip(subgraph.inputs, plan.input_shapes, strict=True)
-    return [_draw(rng, subgraph, subgraph.tensors[index], tuple(shape)) for index, shape in pairs]
+    pairs = list(zip(subgraph.inputs, plan.input_shapes, strict=True))
+    return [
+        [_draw(rng, subgraph, subgraph.tensors[index], tuple(shape)) for index, shape in pairs]
+        for _ in range(count)
+    ]
 
 
 def _draw(rng: np.random.Generator, subgraph: Subgraph, tensor: Tensor, shape: Shape) -> NDArray:
