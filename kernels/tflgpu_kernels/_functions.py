@@ -49,10 +49,17 @@ def _round_half_away(x: NDArray) -> Any:
     return whole + np.where(np.abs(x - whole) >= 0.5, np.sign(x), 0)
 
 
+def _shift_right_rounding(x: NDArray, count: NDArray) -> Any:
+    mask = ~(-np.ones_like(x) << count)
+    return (x >> count) + ((x & mask) > (mask >> 1) + (x < 0))
+
+
 # On a CPU device integer division traps on x / 0 and on the lowest integer / -1. Both divide by 1 instead.
 _BY_MINUS_ONE = "({1} < ({T})0 && {1} == ({T})(-1))"
 _SAFE_DIVISOR = "({1} == ({T})0 || " + _BY_MINUS_ONE + " ? ({T})1 : {1})"
 _QUOTIENT = _BY_MINUS_ONE + " ? -{0} : {0} / " + _SAFE_DIVISOR
+_LOW_BITS = "~(~({T})0 << {1})"
+_ROUNDS_UP = "({0} & " + _LOW_BITS + ") > (" + _LOW_BITS + " >> 1) + ({0} < ({T})0 ? ({T})1 : ({T})0)"
 
 FUNCTIONS: dict[str, Function] = {
     "add": _for_all(np.add, "{0} + {1}"),
@@ -76,6 +83,10 @@ FUNCTIONS: dict[str, Function] = {
     # The count is from 0 to the width of the type, less one.
     "shift_left": Function(np.left_shift, None, "{0} << {1}"),
     "shift_right": Function(np.right_shift, None, "{0} >> {1}"),
+    # Divides by a power of two, and rounds halves away from zero.
+    "shift_right_rounding": Function(
+        _shift_right_rounding, None, "({0} >> {1}) + (" + _ROUNDS_UP + " ? ({T})1 : ({T})0)"
+    ),
     # The 32 bits of the first argument, as the type of the second.
     "reinterpret": _for_all(lambda x, like: x.view(like.dtype), "as_{T}({0})"),
     "floor": Function(np.floor, "floor({0})"),
