@@ -60,10 +60,16 @@ def strided(shape, begin, end, strides=None, **masks):
     return op("STRIDED_SLICE", shape, begin, end, strides or [1] * len(shape), **masks)
 
 
-def lstm(inputs=20, batch=1, **options):
+def lstm(inputs=20, batch=1, dtype="float32", **options):
     def build(m):
         gates = [*[ones(3, 2)] * 4, *[ones(3, 3)] * 4, *[None] * 3, *[ones(3)] * 4, None, None]
-        tensors = [m.input((batch, 2)), *gates, m.variable((batch, 3)), m.variable((batch, 3)), *[None] * 4]
+        tensors = [
+            m.input((batch, 2), dtype),
+            *gates,
+            m.variable((batch, 3)),
+            m.variable((batch, 3)),
+            *[None] * 4,
+        ]
         return m.op(
             "LSTM", *tensors[:inputs], shape=(batch, 3), **{"fused_activation_function": "TANH", **options}
         )
@@ -71,8 +77,8 @@ def lstm(inputs=20, batch=1, **options):
     return build
 
 
-def basic_lstm(outputs=4, **options):
-    tensors = (1, 2), (1, 3), ones(12, 5), ones(12), (1, 3)
+def basic_lstm(outputs=4, dtype="float32", **options):
+    tensors = typed((1, 2), dtype), (1, 3), ones(12, 5), ones(12), (1, 3)
     build = op(
         "LSTM", *tensors, outputs=outputs, kernel_type="BASIC", fused_activation_function="TANH", **options
     )
@@ -81,6 +87,7 @@ def basic_lstm(outputs=4, **options):
 
 LESS = op("LESS", (2, 3), 0.0, dtype="bool")
 WIDE = typed(PICTURE, "float64")  # The engine refuses it before it can find a zero stride invalid.
+UNLOWERED = "float16"  # The same, for a type that the profile accepts.
 FILTER = ones(3, 1, 1, 2)
 PADDINGS = [[0, 0], [1, 1], [1, 1], [0, 0]]
 
@@ -164,7 +171,7 @@ CHECKS = [
         op("SPACE_TO_DEPTH", PICTURE, block_size=2),
         op("DEPTH_TO_SPACE", PICTURE, block_size=1),
     ),
-    (checks.full_lstm_inputs, lstm(24), lstm(22)),
+    (checks.full_lstm_inputs, lstm(24), lstm(22, dtype=UNLOWERED)),
     (checks.lstm_activation, lstm(), lstm(fused_activation_function="RELU")),
     (checks.basic_lstm_unclipped, basic_lstm(), basic_lstm(cell_clip=3.0)),
 ]
@@ -216,7 +223,7 @@ BUILD_FAILURES = [
         strided((1, 3, 4), [0, 0, 0], [1, 2, 4]),
         strided((2, 3, 4), [0, 0, 0], [1, 2, 4]),
     ),
-    (needs.basic_lstm_tensors, basic_lstm(), basic_lstm(outputs=2)),
+    (needs.basic_lstm_tensors, basic_lstm(), basic_lstm(outputs=2, dtype=UNLOWERED)),
     (needs.unbatched_lstm, lstm(), lstm(batch=2)),
 ]
 
@@ -347,6 +354,24 @@ def test_the_stock_delegate_has_68_builtins_and_4_custom_ops():
 def test_an_op_that_the_stock_delegate_lacks_is_refused_even_if_it_folds(build):
     assert placement(build, "full").on_gpu
     assert (placement(build).on_gpu, placement(build).reasons) == (False, (UNKNOWN_OP,))
+
+
+@pytest.mark.parametrize("build", [lstm(), lstm(24), basic_lstm()])
+def test_one_plain_lstm_step_is_on_the_gpu(build):
+    assert placement(build).on_gpu
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lstm(batch=2),
+        lstm(fused_activation_function="RELU"),
+        basic_lstm(cell_clip=3.0),
+        op("RNN", (1, 2), ones(3, 2), ones(3, 3), ones(3), lambda m: m.variable((1, 3))),
+    ],
+)
+def test_only_full_takes_other_recurrent_cells(build):
+    assert (placement(build).on_gpu, placement(build, "full").on_gpu) == (False, True)
 
 
 def test_every_reason_is_reported():

@@ -15,6 +15,7 @@ from tflgpu_core.ops.recurrent._roles import (
     invalid,
     shape_of,
 )
+from tflgpu_core.ops.recurrent._weights import check_weights
 from tflgpu_kernels._formula import Shape
 
 GATES = ("input", "forget", "cell", "output")
@@ -41,7 +42,7 @@ class Gate:
     """Input positions; None for what the op lacks."""
 
     input_weights: int  # [cells, inputs]
-    recurrent_weights: int  # [cells, outputs], or [cells] for a diagonal
+    recurrent_weights: int  # [cells, outputs], or float32 [cells] for a diagonal
     bias: int  # [cells]
     peephole: int | None  # [cells]; the cell gate never has one
     layer_norm: int | None  # [cells]
@@ -78,29 +79,32 @@ def lstm_tensors(
     prefix, first = layout.prefix, layout.parameters
     gates = _find_gates(op, layout)
     cells = shape_of(op, first + 3, f"{prefix}input-to-output weights", 2)[0]
-    diagonal = bool(getattr(options, "diagonalRecurrentTensors", False))
+    is_float = op.tensor(0).type == "FLOAT32"
+    # As in LiteRT, the rank of the weights decides and the option `diagonal_recurrent_tensors` does not.
+    diagonal = is_float and op.operator.name == "UNIDIRECTIONAL_SEQUENCE_LSTM"
     ranks = (1, 2) if diagonal else (2,)
     outputs = shape_of(op, first + 7, f"{prefix}recurrent-to-output weights", *ranks)[-1]
 
     weight_type = op.tensor(first + 3).type
-    if op.tensor(0).type == "FLOAT32":
-        check_type(op, first + 3, f"{prefix}input-to-output weights", "FLOAT32", "INT8", "UINT8", "INT4")
+    if is_float:
+        check_weights(op, first + 3, f"{prefix}input-to-output weights")
         peephole_type, norm_type, bias_type = weight_type, "FLOAT32", "FLOAT32"
     else:
         peephole_type, norm_type, bias_type = "INT16", "INT16", "INT32"
 
-    def checked(position: int | None, role: str, shape: Shape, type_: str) -> int | None:
+    def checked(position: int | None, role: str, shape: Shape, *types: str) -> int | None:
         if position is None or not op.has(position):
             return None
         check_shape(op, position, prefix + role, shape)
-        check_type(op, position, prefix + role, type_)
+        (check_weights if is_float else check_type)(op, position, prefix + role, *types)
         return position
 
     for name, gate in gates.items():
-        is_diagonal = diagonal and outputs == cells and len(op.shape(gate.recurrent_weights)) == 1
-        recurrent_shape = (cells,) if is_diagonal else (cells, outputs)
         checked(gate.input_weights, f"input-to-{name} weights", (cells, inputs), weight_type)
-        checked(gate.recurrent_weights, f"recurrent-to-{name} weights", recurrent_shape, weight_type)
+        if diagonal and outputs == cells and len(op.shape(gate.recurrent_weights)) == 1:
+            checked(gate.recurrent_weights, f"recurrent-to-{name} weights", (cells,), "FLOAT32")
+        else:
+            checked(gate.recurrent_weights, f"recurrent-to-{name} weights", (cells, outputs), weight_type)
         checked(gate.aux_weights, f"auxiliary-to-{name} weights", (cells, aux_inputs), weight_type)
         checked(gate.peephole, f"cell-to-{name} weights", (cells,), peephole_type)
         checked(gate.layer_norm, f"{name} layer norm coefficients", (cells,), norm_type)

@@ -51,3 +51,10 @@ def has_group(op: Op, roles: Mapping[int, str]) -> bool:
         if present and position not in present:
             raise invalid(position, role, f"is missing, though its {roles[present[0]]} tensor is present")
     return bool(present)
+
+
+def check_counts(op: Op, inputs: tuple[int, ...], outputs: int) -> None:
+    found = len(op.operator.inputs), len(op.operator.outputs)
+    if found[0] not in inputs or found[1] != outputs:
+        wanted = f"{' or '.join(map(str, inputs))} inputs and {outputs} output{'s' * (outputs != 1)}"
+        raise InvalidModelError(f"it must have {wanted}, not {found[0]} and {found[1]}")
