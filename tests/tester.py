@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from models import ModelBuilder
-from tflgpu_core.graph._evaluate import evaluate
+from tflgpu_core.graph._interpret import interpret
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
 from tflgpu_core.runtime._compiled import CompiledModel
@@ -47,13 +47,13 @@ def random_input(tensor, rng):
     return np.asarray(rng.integers(low, high, tensor.shape, dtype, endpoint=True))
 
 
-def assert_close(actual, expected, quantised=False):
-    """Floats within 1e-5 of the largest value, quantised values within a step, and the rest exactly."""
+def assert_close(actual, expected, quantised=False, tolerance=1e-5):
+    """Floats within `tolerance` of the largest value, quantised values within a step, and the rest exactly."""
     expected = np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind == "f":
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * scale, err_msg=f"seed {SEED}")
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, err_msg=f"seed {SEED}")
     else:
         steps = np.abs(actual.astype(np.int64) - expected.astype(np.int64))
         assert steps.max(initial=0) <= quantised, f"seed {SEED}:\n{actual}\nis not\n{expected}"
@@ -65,7 +65,7 @@ def run_on_device(content, inputs, device, schedule=None, disabled_passes=()):
     return CompiledModel(transform(plan, disabled_passes), device, schedule=schedule).run(inputs)
 
 
-def _add(case, m):
+def add_case(case, m):
     m.rng = np.random.default_rng(SEED)
     outputs = case.build(m)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
@@ -77,7 +77,7 @@ def table_test(table):
     @functools.cache
     def alone(name):
         m, case, rng = ModelBuilder(), cases[name], np.random.default_rng(SEED + 1)
-        content = m.build(*_add(case, m))
+        content = m.build(*add_case(case, m))
         graph = read_model(content).subgraphs[0]
         inputs = (
             case.inputs(rng) if case.inputs else [random_input(graph.tensors[i], rng) for i in graph.inputs]
@@ -87,7 +87,7 @@ def table_test(table):
     @functools.cache
     def together(device, schedule):
         m = ModelBuilder()
-        outputs = {name: _add(case, m) for name, case in cases.items()}
+        outputs = {name: add_case(case, m) for name, case in cases.items()}
         content = m.build(*(tensor for tensors in outputs.values() for tensor in tensors))
         results = iter(
             run_on_device(content, [x for name in cases for x in alone(name)[1]], device, schedule)
@@ -106,13 +106,20 @@ def table_test(table):
     return test
 
 
-def evaluate_graph(transformed, inputs):
-    """Runs a model of one partition by the IR's NumPy semantics, with no device."""
+def evaluate_graph(transformed, inputs, state=None):
+    """Runs a model of one partition by the IR's NumPy semantics. `state` holds its variables between runs."""
     plan, (graph,), (segment,) = transformed.plan, transformed.graphs, transformed.plan.segments
+    state = {} if state is None else state
     given = dict(zip(plan.subgraph.inputs, inputs, strict=True))
-    values = {value: given[index] for value, index in zip(graph.inputs, segment.inputs, strict=True)}
-    for node in graph.nodes:
-        operands = [values.get(value, value.data) for value in node.inputs]
-        values[node.output] = evaluate(node.primitive, operands, node.output.dtype)
-    results = dict(zip(segment.outputs, (values.get(out, out.data) for out in graph.outputs), strict=True))
-    return [results[index].reshape(plan.scope.shape(index)) for index in plan.subgraph.outputs]
+    variables = [state.get(variable.name, variable.initial).copy() for variable in graph.variables]
+    results = interpret(graph, [*(given[index] for index in segment.inputs), *variables])
+    count = len(segment.outputs)
+    state.update(zip((variable.name for variable in graph.variables), results[count:], strict=True))
+    given.update(zip(segment.outputs, results[:count], strict=True))
+    scope = plan.scope
+    return [
+        given[index].reshape(scope.shape(index))
+        if index in given
+        else scope.builder.static_data(scope.stored(index))
+        for index in plan.subgraph.outputs
+    ]

@@ -26,6 +26,7 @@ def compile_model(
     keep_on_cpu: OpChoice = (),
     max_partitions: int | None = None,
     quantized_ops: bool = True,
+    keep_fp32: OpChoice = (),
 ) -> CompiledModel:
     """Compiles a .tflite file, given as a path or as bytes. Ops that cannot go to the device run in LiteRT.
 
@@ -40,6 +41,7 @@ def compile_model(
         keep_on_cpu: Op names, such as "SOFTMAX", and node indices that must stay off the device.
         max_partitions: How many partitions to delegate, largest first. By default all; for "classic", 1.
         quantized_ops: False leaves ops on quantised activations to the CPU.
+        keep_fp32: Op names and node indices that keep float32 under the precision "fp16".
     """
     # Planning needs no device, so importing the package loads no driver.
     from tflgpu_core.runtime._compiled import CompiledModel
@@ -56,5 +58,6 @@ def compile_model(
         keep_on_cpu=keep_on_cpu,
         max_partitions=max_partitions,
         quantized_ops=quantized_ops,
+        keep_fp32=keep_fp32,
     )
     return CompiledModel(transform(plan), choose_device(device), precision=precision, schedule=schedule)

@@ -23,6 +23,7 @@ class Target:
     vector_width: int
     max_work_group: int
     local_memory: int
+    staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,7 @@ class Kernel:
     """OpenCL C and how to launch it.
 
     Each of `arguments` is an operand's position or a constant of the schedule's own; the result follows
-    them. Each is passed as a buffer and an offset in elements, which is a multiple of 64 bytes.
+    them. Each is passed as a buffer and an offset in elements, which is a multiple of 16.
     """
 
     kind: str

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tflgpu_kernels._formula import ceil_div
-from tflgpu_kernels._grid import ceil_power_of_two, choose_lanes, floor_power_of_two
+from tflgpu_kernels._grid import ceil_power_of_two, choose_lanes, floor_power_of_two, make_grid
 from tflgpu_kernels._kernel import Kernel, Site, Target
 from tflgpu_kernels._product import Product
 from tflgpu_kernels._render import Launch, render
@@ -46,6 +46,7 @@ class Tiled:
         return 2 * 4 * self.step * (self.pixels + 4 + self.filters)
 
 
+_POINTERS = {"x": 0, "weights": 1}
 _TILINGS = (Tiled(128, 128, 8, 8, 8), Tiled(128, 64, 16, 8, 4), Tiled(64, 64, 16, 4, 4))
 
 
@@ -84,6 +85,9 @@ def choose_tiling(product: Product, target: Target) -> Direct | Tiled:
 
 
 def schedule_on_gpu(product: Product, site: Site) -> Kernel:
+    if site.target.staged:
+        grid = make_grid(product.images * product.width, product.filters, site.target)
+        return render(product.kind, "product_staged.cl", site, grid.launch, _POINTERS, op=product, grid=grid)
     tiling = choose_tiling(product, site.target)
     lanes = choose_lanes(product.filters, site.target)
     if isinstance(tiling, Tiled):
@@ -101,7 +105,7 @@ def schedule_on_gpu(product: Product, site: Site) -> Kernel:
         template,
         site,
         Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
-        {"x": 0, "weights": 1},
+        _POINTERS,
         op=product,
         tiling=tiling,
         groups_across=groups_across,

@@ -14,10 +14,11 @@ _GPU_MIN_TERMS_PER_ITEM = 4
 
 
 def schedule_reduce(primitive: Reduce, site: Site) -> Kernel:
-    return (_on_gpu if site.target.schedule == "gpu" else _on_cpu)(primitive, site)
+    shares_sums = site.target.schedule == "gpu" and not site.target.staged
+    return (_in_work_groups if shares_sums else _in_work_items)(primitive, site)
 
 
-def _on_cpu(primitive: Reduce, site: Site) -> Kernel:
+def _in_work_items(primitive: Reduce, site: Site) -> Kernel:
     grid = make_grid(primitive.outer, primitive.inner, site.target, cost=primitive.extent)
     # With nothing inside the reduced axis, the vectors run along that axis itself.
     along = choose_lanes(primitive.extent, site.target) if primitive.inner == 1 else 1
@@ -35,7 +36,7 @@ def _on_cpu(primitive: Reduce, site: Site) -> Kernel:
     )
 
 
-def _on_gpu(primitive: Reduce, site: Site) -> Kernel:
+def _in_work_groups(primitive: Reduce, site: Site) -> Kernel:
     target = site.target
     lanes = choose_lanes(primitive.inner, target)
     vectors = primitive.inner // lanes

@@ -35,6 +35,10 @@ class Launch:
     aligned: bool  # Whether `lanes` divides the column at which each vector starts.
 
 
+def fill(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(**values)
+
+
 def render(
     kind: str, template: str, site: Site, launch: Launch, pointers: Mapping[str, int | NDArray], **values: Any
 ) -> Kernel:
@@ -57,12 +61,20 @@ def render(
         """`via` names another pointer into the same buffer."""
         return _c.load(via or pointer, str(address), dtypes[pointer], lanes, aligned)
 
+    def weight(address: object, aligned: bool = launch.aligned, via: str = "") -> str:
+        """Loads a vector of a product's weights, as the type of its sums."""
+        text = load("weights", address, launch.lanes, aligned, via)
+        return _c.convert(text, _c.register(dtypes["weights"]), _c.register(computed), launch.lanes)
+
     def finish(row: str, col: str, head: str | None = None) -> str:
         return (
             f"{NAME}_finish({', '.join([*epilogue.pointers, 'out', row, col, *([head] if head else [])])});"
         )
 
-    source = _TEMPLATES.get_template(template).render(
+    source = fill(
+        template,
+        staged=site.target.staged,
+        global_id=("id{}" if site.target.staged else "get_global_id({})").format,
         name=NAME,
         storage={name: _c.storage(dtype) for name, dtype in {**dtypes, "out": site.result}.items()},
         epilogue=epilogue,
@@ -74,6 +86,7 @@ def render(
         vector_of=_c.vector,
         lane=_c.lane,
         load=load,
+        weight=weight,
         finish=finish,
         combine=functools.partial(_combine, computed),
         neutral=lambda combiner: _c.literal(neutral_element(combiner, computed), computed),
@@ -94,6 +107,6 @@ def link(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[str]]:
     names: dict[str, str] = {}
     for kernel in kernels:
         names.setdefault(kernel.source, f"{kernel.kind}_{len(names)}")
-    prelude = _TEMPLATES.get_template("prelude.cl").render(is_cpu=target.is_cpu)
+    prelude = fill("prelude.cl", is_cpu=target.is_cpu)
     definitions = [source.replace(NAME, name) for source, name in names.items()]
     return "\n".join([prelude, *definitions]), [names[kernel.source] for kernel in kernels]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +12,7 @@ import numpy.typing as npt
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._evaluate import evaluate
 from tflgpu_core.graph._expr import Array, Call, Expr, Iota, Literal, broadcast_shapes
-from tflgpu_core.graph._ir import Graph, Node, Value
+from tflgpu_core.graph._ir import Graph, Loop, Node, Value
 from tflgpu_kernels._formula import BOOL, DType, Map, NDArray, Shape, Step, StepList, View, row_major_strides
 from tflgpu_kernels._primitives import (
     MAX_OPERANDS,
@@ -38,7 +38,7 @@ class Unsupported(Exception):
 class Builder:
     def __init__(self) -> None:
         self.source = -1  # The op being lowered.
-        self._nodes: list[Node] = []
+        self._nodes: list[Node | Loop] = []
         self._positions: dict[Value, int] = {}
         self._static: set[Value] = set()
         self._evaluated: dict[Value, NDArray] = {}
@@ -61,24 +61,32 @@ class Builder:
             return self._evaluated[value] if value.data is None else value.data
 
         for node in self._ancestors([array.value], skip=self._evaluated):
+            assert isinstance(node, Node)
             operands = [data(value) for value in node.inputs]
             self._evaluated[node.output] = evaluate(node.primitive, operands, node.output.dtype)
         return data(array.value).reshape(array.shape)
 
-    def graph(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Graph:
-        """The nodes that the outputs need."""
+    @property
+    def position(self) -> int:
+        """How many nodes have been built."""
+        return len(self._nodes)
+
+    def graph(self, inputs: Sequence[Array], outputs: Sequence[Array], since: int = 0) -> Graph:
+        """The nodes that the outputs need, of those built from a position on."""
         results = tuple(array.value for array in outputs)
         return Graph(
-            tuple(array.value for array in inputs), tuple(self._ancestors(results, skip={})), results
+            tuple(array.value for array in inputs), tuple(self._ancestors(results, (), since)), results
         )
 
-    def _ancestors(self, values: Sequence[Value], skip: dict[Value, NDArray]) -> list[Node]:
+    def _ancestors(
+        self, values: Sequence[Value], skip: Container[Value], since: int = 0
+    ) -> list[Node | Loop]:
         found: set[int] = set()
         pending = list(values)
         while pending:
             value = pending.pop()
-            position = self._positions.get(value)
-            if position is not None and position not in found and value not in skip:
+            position = self._positions.get(value, -1)
+            if position >= since and position not in found and value not in skip:
                 found.add(position)
                 pending += self._nodes[position].inputs
         return [self._nodes[position] for position in sorted(found)]
@@ -97,11 +105,12 @@ class Builder:
         output = Value(shape, dtype)
         if all(map(self.is_static, operands)):
             self._static.add(output)
-        self._positions[output] = len(self._nodes)
-        self._nodes.append(
-            Node(primitive, tuple(item.value for item in operands), output, frozenset([self.source]))
-        )
+        self.append(Node(primitive, tuple(item.value for item in operands), output, frozenset([self.source])))
         return Array(shape, dtype, output)
+
+    def append(self, node: Node | Loop) -> None:
+        self._positions.update(dict.fromkeys(node.outputs, len(self._nodes)))
+        self._nodes.append(node)
 
     def compute(self, expr: Expr, shape: Shape | None = None) -> Array:
         """Stores an expression, broadcast to `shape` if one is given."""
@@ -279,7 +288,10 @@ class Builder:
         return x
 
     def matmul(self, left: Array, right: Array) -> Array:
-        """Multiplies float matrices, broadcasting the leading axes."""
+        """Multiplies matrices, broadcasting the leading axes.
+
+        `left` is float32 or int32, and so are the sums. `right` may be narrower, and stays so in memory.
+        """
         if min(left.rank, right.rank) < 2 or left.shape[-1] != right.shape[-2]:
             raise InvalidModelError(f"cannot multiply matrices {list(left.shape)} and {list(right.shape)}")
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])

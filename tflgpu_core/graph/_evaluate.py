@@ -51,7 +51,8 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
         case Conv():
             return _conv(op, *operands)
         case MatMul():
-            return operands[0].reshape(op.batch, op.rows, -1) @ operands[1].reshape(op.batch, -1, op.columns)
+            right = operands[1].reshape(op.batch, -1, op.columns).astype(operands[0].dtype, copy=False)
+            return np.asarray(operands[0].reshape(op.batch, op.rows, -1) @ right)
         case Depthwise():
             taps = _taps(operands[0].reshape(op.image), op.window, 0)
             products = (

@@ -81,6 +81,10 @@ class Array(Expr):
     dtype: DType
     value: Value
 
+    @classmethod
+    def of(cls, value: Value) -> Array:
+        return cls(value.shape, value.dtype, value)
+
     def reshape(self, *shape: int) -> Array:
         if math.prod(shape) != self.size or min(shape, default=0) < 0:
             raise InvalidModelError(f"cannot reshape {list(self.shape)} to {list(shape)}")

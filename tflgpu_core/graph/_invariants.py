@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from tflgpu_core._errors import TflgpuError
-from tflgpu_core.graph._ir import Graph, Node
+from tflgpu_core.graph._ir import Graph, Loop, Node, Value, row_pitch
 from tflgpu_kernels._formula import Map
 from tflgpu_kernels._primitives import MAX_OPERANDS, Fused
 
 
-def check_graph(graph: Graph, after: str) -> None:
-    """`after` names the step that made the graph, for the error."""
+def check_graph(graph: Graph, after: str, outside: Iterable[Value] = ()) -> None:
+    """`after` names the step that made the graph, for the error. A loop body also reads `outside`."""
 
     def fail(fault: str) -> TflgpuError:
         return TflgpuError(f"internal error: after {after}, {fault}")
 
-    defined = set(graph.inputs)
+    defined = {*graph.inputs, *outside}
     for node in graph.nodes:
         if any(value.data is None and value not in defined for value in node.inputs):
             fault: str | None = "reads a value before it is computed"
-        elif node.output in defined or node.output.data is not None:
+        elif any(value in defined or value.data is not None for value in node.outputs):
             fault = "assigns a value twice"
+        elif isinstance(node, Loop):
+            check_graph(node.body, after, node.inputs)
+            fault = _loop_fault(node)
         else:
             fault = _node_fault(node)
         if fault:
             raise fail(f"the {node.kind} node of ops {sorted(node.sources)} {fault}")
-        defined.add(node.output)
+        defined.update(node.outputs)
     if any(value.data is None and value not in defined for value in graph.outputs):
         raise fail("an output is never computed")
+
+
+def _loop_fault(loop: Loop) -> str | None:
+    body, count, steps = loop.body, len(loop.initial), loop.steps or 0
+    for carried in zip(loop.initial, body.inputs[:count], body.outputs[:count], loop.finals, strict=True):
+        if len({(value.size, value.dtype) for value in carried}) > 1:
+            return "changes the size or type of a carried value"
+    rows = zip((*body.inputs[count:], *body.outputs[count:]), (*loop.sequences, *loop.stacks), strict=True)
+    if any(whole.size < steps * row_pitch(row.size) or whole.dtype != row.dtype for row, whole in rows):
+        return "has a sequence or a stack that lacks a row for each step"
+    return None
 
 
 def _node_fault(node: Node) -> str | None:

@@ -2,37 +2,54 @@
 
 from __future__ import annotations
 
-from tflgpu_core.graph._ir import Graph, Value
+from collections.abc import Iterator
+
+from tflgpu_core.graph._ir import Graph, Loop, Node, Value
 from tflgpu_kernels._formula import Map, Shape, Step
 from tflgpu_kernels._primitives import Fused
 
 
 def format_graph(graph: Graph) -> str:
-    names: dict[Value, str] = {}
+    printer = _Printer()
+    lines = [f"variable {variable.name!r}" for variable in graph.variables]
+    return "\n".join([*lines, *printer.graph(graph)]) + "\n"
 
-    def name(value: Value) -> str:
-        return names.setdefault(value, f"{'%' if value.data is None else '$'}{len(names)}")
 
-    def typed(value: Value) -> str:
-        return f"{name(value)}: {value.dtype}{list(value.shape)}"
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[Value, str] = {}
 
-    lines = [f"input {typed(value)}" for value in graph.inputs]
-    for node in graph.nodes:
+    def graph(self, graph: Graph) -> Iterator[str]:
+        yield from (f"input {self._typed(value)}" for value in graph.inputs)
+        for node in graph.nodes:
+            yield from self._loop(node) if isinstance(node, Loop) else self._node(node)
+        yield from (f"output {self._typed(value)}" for value in graph.outputs)
+
+    def _name(self, value: Value) -> str:
+        return self._names.setdefault(value, f"{'%' if value.data is None else '$'}{len(self._names)}")
+
+    def _typed(self, value: Value) -> str:
+        return f"{self._name(value)}: {value.dtype}{list(value.shape)}"
+
+    def _loop(self, loop: Loop) -> Iterator[str]:
+        operands = ", ".join(map(self._name, (*loop.initial, *loop.sequences)))
+        results = ", ".join(map(self._typed, loop.outputs))
+        yield f"{results} = Loop(steps={loop.steps})({operands})  # ops {sorted(loop.sources)}"
+        yield from (f"    {line}" for line in self.graph(loop.body))
+
+    def _node(self, node: Node) -> Iterator[str]:
         primitive = node.primitive
-        operands = [name(value) for value in node.inputs]
+        operands = [self._name(value) for value in node.inputs]
         head, formula = (
             (primitive.head, primitive.tail) if isinstance(primitive, Fused) else (primitive, primitive)
         )
         title = (
             "Map" if isinstance(head, Map) else f"{head}({', '.join(operands[: len(head.operand_sizes)])})"
         )
-        lines.append(f"{typed(node.output)} = {title}  # ops {sorted(node.sources)}")
+        yield f"{self._typed(node.output)} = {title}  # ops {sorted(node.sources)}"
         if isinstance(formula, Map):
-            lines += (
-                f"    v{i} = {_step(step, formula.shape, operands)}" for i, step in enumerate(formula.steps)
-            )
-    lines += (f"output {typed(value)}" for value in graph.outputs)
-    return "\n".join(lines) + "\n"
+            for i, step in enumerate(formula.steps):
+                yield f"    v{i} = {_step(step, formula.shape, operands)}"
 
 
 def _step(step: Step, shape: Shape, operands: list[str]) -> str:

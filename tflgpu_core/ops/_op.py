@@ -12,20 +12,25 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._builder import Builder
-from tflgpu_core.graph._expr import Array, Expr
+from tflgpu_core.graph._expr import Array, Expr, Literal, call
 from tflgpu_core.ops._quantization import dequantize, quantize
+from tflgpu_core.ops._variables import Handle, Variables, initial_state, tensor_handle
 from tflgpu_core.tflite._constants import constant_data
 from tflgpu_core.tflite._model import ABSENT, DTYPES, Model, Operator, Subgraph, Tensor
-from tflgpu_kernels._formula import FLOAT32, NDArray, Shape
+from tflgpu_kernels._formula import BOOL, FLOAT32, NDArray, Shape
 
 
 class Scope:
     """The arrays that stand for a subgraph's tensors. A quantised tensor has a stored and a real form."""
 
-    def __init__(self, model: Model, subgraph: Subgraph, builder: Builder) -> None:
+    def __init__(self, model: Model, subgraph: Subgraph, builder: Builder, variables: Variables) -> None:
         self.model = model
         self.subgraph = subgraph
         self.builder = builder
+        self.variables = variables
+        self.handles: dict[int, Handle] = {}  # For the tensors that name a resource variable.
+        self.is_nested = False
+        self.reached: Expr = Literal((), BOOL, 1)  # Whether the CPU would run these ops at all.
         self._stored: MutableMapping[int, Array] = {}
         self._real: dict[int, Array] = {}
 
@@ -49,25 +54,40 @@ class Scope:
 
     def static_part(self) -> Scope:
         """A scope that knows only the tensors that follow from constants. For after all ops are lowered."""
-        scope = Scope(self.model, self.subgraph, self.builder)
-        scope._stored = ChainMap({}, self._static)
+        scope = Scope(self.model, self.subgraph, self.builder, self.variables.for_another_graph())
+        scope._stored, scope.handles = ChainMap({}, self._static), self.handles
         return scope
+
+    def nested(self, subgraph: Subgraph, condition: Expr | None = None) -> Scope:
+        """The scope of a subgraph that is called from this one, where the condition holds."""
+        scope = Scope(self.model, subgraph, self.builder, self.variables)
+        scope.is_nested = True
+        scope.reached = self.reached if condition is None else call("and", self.reached, condition)
+        return scope
+
+    def is_state(self, index: int) -> bool:
+        """Whether the tensor keeps its value between runs."""
+        tensor = self.subgraph.tensors[index]
+        return tensor.is_variable and tensor.type in DTYPES and index not in self._stored
 
     def knows(self, index: int) -> bool:
         """Whether the tensor has an array, and so a shape."""
         tensor = self.subgraph.tensors[index]
-        return index in self._stored or (tensor.raw is not None and tensor.type in DTYPES)
+        has_values = tensor.type in DTYPES and (tensor.raw is not None or tensor.is_variable)
+        return has_values or index in self._stored or index in self.handles
 
     def is_static(self, index: int) -> bool:
         if index in self._stored:
             return self.builder.is_static(self._stored[index])
-        return self.knows(index)
+        return self.knows(index) and not self.is_state(index)
 
     def shape(self, index: int) -> Shape:
         """The tensor's shape if it is known, else the one that the file declares."""
         return self._stored[index].shape if index in self._stored else self.subgraph.tensors[index].shape
 
     def stored(self, index: int) -> Array:
+        if self.is_state(index):
+            return self.variables.read(self._declared(index))
         if index not in self._stored:
             self._stored[index] = self.builder.constant(constant_data(self.subgraph.tensors[index]))
         return self._stored[index]
@@ -76,7 +96,7 @@ class Scope:
         quantization = self.subgraph.tensors[index].quantization
         if quantization is None:
             return self.stored(index)
-        if index not in self._real:
+        if index not in self._real or self.is_state(index):
             self._real[index] = self.builder.compute(
                 dequantize(self.builder, self.stored(index), quantization)
             )
@@ -87,17 +107,38 @@ class Scope:
         self._stored[index] = self.builder.input(shape, DTYPES[self.subgraph.tensors[index].type])
         return self._stored[index]
 
-    def define(self, index: int, result: Expr, on_grid: bool = False) -> None:
+    def define(self, index: int, result: Expr | Handle, on_grid: bool = False) -> None:
         """Gives a tensor its value. `on_grid` promises that real values need no rounding to be stored."""
         tensor = self.subgraph.tensors[index]
-        dtype = DTYPES[tensor.type]
+        if isinstance(result, Handle):
+            if tensor.type != "RESOURCE":
+                raise InvalidModelError(f"it gives a variable's handle, but {tensor} is {tensor.type}")
+            self.handles[index] = result
+            return
+        if on_grid and result.dtype == FLOAT32:
+            result = self._real[index] = self.builder.compute(result)
+        self._stored[index] = self._as_stored(tensor, result)
+
+    def update(self, index: int, result: Expr) -> None:
+        """Gives a state tensor its next value. Any other is set anew before it is read again."""
+        if self.is_state(index):
+            tensor = self.subgraph.tensors[index]
+            self.variables.write(
+                self._declared(index), self._as_stored(tensor, result).reshape(*tensor.shape)
+            )
+
+    def _as_stored(self, tensor: Tensor, result: Expr) -> Array:
         if tensor.quantization is not None and result.dtype == FLOAT32:
-            if on_grid:
-                result = self._real[index] = self.builder.compute(result)
             result = quantize(self.builder, result, tensor.quantization, tensor.type)
-        if result.dtype != dtype:
+        if tensor.type not in DTYPES or result.dtype != DTYPES[tensor.type]:
             raise InvalidModelError(f"it computes {result.dtype}, but {tensor} is {tensor.type}")
-        self._stored[index] = self.builder.compute(result)
+        return self.builder.compute(result)
+
+    def _declared(self, index: int) -> Handle:
+        handle = tensor_handle(self.subgraph, index)
+        if not self.variables.is_declared(handle):
+            self.variables.declare(handle, initial_state(self.subgraph.tensors[index]))
+        return handle
 
 
 class Op:
@@ -156,6 +197,10 @@ class Op:
     def stored(self, position: int) -> Array:
         """The input as the file's type, even if it is quantised."""
         return self.scope.stored(self.tensor(position).index)
+
+    def update(self, position: int, result: Expr) -> None:
+        """Sets what a variable input holds from now on."""
+        self.scope.update(self.tensor(position).index, result)
 
     def data(self, position: int) -> NDArray:
         """The values of an input that a `known` rule has vouched for."""

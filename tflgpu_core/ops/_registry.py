@@ -9,10 +9,11 @@ from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._expr import Expr
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._rules import Rule, is_real
+from tflgpu_core.ops._variables import Handle
 from tflgpu_core.tflite._model import Operator
 
 # Gives the real values of the op's outputs. Where an output is quantised, the caller rounds them.
-Lowering = Callable[[Op], Expr | Sequence[Expr]]
+Lowering = Callable[[Op], Expr | Sequence[Expr | Handle]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ def lowers(
         return lowering
 
     return register
+
+
+def check_has_output(operator: Operator) -> None:
+    if not operator.outputs and operator.name not in ("ASSIGN_VARIABLE", "CALL_ONCE"):
+        raise InvalidModelError("it has no output")
 
 
 def definition_of(operator: Operator) -> OpDefinition | None:

@@ -36,6 +36,7 @@ def real_result(op: Op) -> bool:
 
 
 _DEVICE_TYPES = {"FLOAT32", "BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
+_TAKE_HANDLES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")
 
 
 @rule(
@@ -50,7 +51,7 @@ def device_types(op: Op) -> bool:
     return all(
         (constant or tensor.raw is not None)
         if tensor.type in ("FLOAT16", "INT4")
-        else tensor.type in _DEVICE_TYPES
+        else tensor.type in _DEVICE_TYPES or (tensor.type == "RESOURCE" and op.operator.name in _TAKE_HANDLES)
         for tensor in op.tensors
     )
 
@@ -60,9 +61,4 @@ def plain_quantization(op: Op) -> bool:
     return not any(tensor.has_block_quantization for tensor in op.tensors)
 
 
-@rule("tensors must not be variables")
-def no_variables(op: Op) -> bool:
-    return not any(tensor.is_variable for tensor in op.tensors)
-
-
-COMMON_RULES = (device_types, plain_quantization, no_variables)
+COMMON_RULES = (device_types, plain_quantization)

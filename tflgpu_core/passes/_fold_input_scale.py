@@ -8,7 +8,7 @@ from tflgpu_core.graph._compose import read_through
 from tflgpu_core.graph._evaluate import evaluate
 from tflgpu_core.graph._ir import Node, Value
 from tflgpu_core.passes._rewrite import Context
-from tflgpu_kernels._formula import Map, View
+from tflgpu_kernels._formula import FLOAT32, Map, View
 from tflgpu_kernels._primitives import Conv, Depthwise, MatMul
 
 
@@ -25,7 +25,9 @@ def fold_input_scale(node: Node, context: Context) -> Node | None:
         return None
     scaled, weights = node.inputs
     product = context.producer(scaled)
-    if weights.data is None or product is None or not isinstance(product.primitive, Map):
+    if weights.data is None or weights.dtype != FLOAT32:
+        return None
+    if product is None or not isinstance(product.primitive, Map):
         return None
     if [step.op for step in product.primitive.steps] != ["load", "load", "mul"] or not context.has_one_reader(
         scaled

@@ -43,9 +43,9 @@ def run_passes(graph: Graph, disabled: Collection[str] = ()) -> tuple[Graph, lis
     for name, rewrite in zip(PASS_NAMES, _PASSES, strict=True):
         if name in disabled:
             continue
-        started, before = time.perf_counter(), len(graph.nodes)
+        started, before = time.perf_counter(), graph.count_nodes()
         graph, rewrites = apply_rewrite(graph, rewrite)
         if rewrites:
             check_graph(graph, after=f"the pass {name}")
-        reports.append(PassReport(name, rewrites, before, len(graph.nodes), time.perf_counter() - started))
+        reports.append(PassReport(name, rewrites, before, graph.count_nodes(), time.perf_counter() - started))
     return graph, reports

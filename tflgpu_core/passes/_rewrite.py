@@ -1,4 +1,4 @@
-"""Applies a local rewrite to every node of a graph, in one forward sweep."""
+"""Applies a local rewrite to every node of a graph and of its loops, in one forward sweep."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from tflgpu_core.graph._ir import Graph, Node, Value
+from tflgpu_core.graph._ir import Graph, Loop, Node, Value
 
 
 class Context:
     """What a rewrite may ask about the graph as it stands."""
 
     def __init__(self, graph: Graph) -> None:
-        self._producers: dict[Value, Node] = {}
+        self._producers: dict[Value, Node | Loop] = {}  # A loop is under its first output.
         self._readers = Counter(value for node in graph.nodes for value in set(node.inputs))
         self._readers.update(graph.outputs)
 
     def producer(self, value: Value) -> Node | None:
-        return self._producers.get(value)
+        node = self._producers.get(value)
+        return node if isinstance(node, Node) else None
 
     def has_one_reader(self, value: Value) -> bool:
         """Being an output of the graph counts as a reader."""
@@ -31,7 +32,8 @@ class Context:
         while released:
             value = released.pop()
             self._readers[value] -= 1
-            if self._readers[value] == 0 and (dead := self._producers.pop(value, None)):
+            if self._readers[value] == 0 and (dead := self.producer(value)):
+                del self._producers[value]
                 released += set(dead.inputs)
 
 
@@ -46,11 +48,16 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite) -> tuple[Graph, int]:
     count = 0
     for node in graph.nodes:
         if any(value in substitutes for value in node.inputs):
-            inputs = tuple(substitutes.get(value, value) for value in node.inputs)
             # A substitute inherits its readers, so one that now appears twice was counted twice.
             context._readers.subtract(substitutes.get(value, value) for value in set(node.inputs))
-            context._readers.update(set(inputs))
-            node = replace(node, inputs=inputs)
+            node = node.reading(substitutes)
+            context._readers.update(set(node.inputs))
+        if isinstance(node, Loop):
+            body, rewrites = apply_rewrite(node.body, rewrite)
+            loop = context._producers[node.outputs[0]] = replace(node, body=body)
+            context._reread(node.inputs, loop.inputs)
+            count += rewrites
+            continue
         while isinstance(result := rewrite(node, context), Node):
             context._reread(node.inputs, result.inputs)
             node, count = result, count + 1
@@ -62,4 +69,4 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite) -> tuple[Graph, int]:
             context._reread(node.inputs, ())
             count += 1
     outputs = tuple(substitutes.get(value, value) for value in graph.outputs)
-    return Graph(graph.inputs, tuple(context._producers.values()), outputs), count
+    return replace(graph, nodes=tuple(context._producers.values()), outputs=outputs), count

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._builder import Builder, Unsupported
 from tflgpu_core.ops._op import Op, Scope
-from tflgpu_core.ops._registry import definition_of
+from tflgpu_core.ops._registry import check_has_output, definition_of
 from tflgpu_core.ops._rules import COMMON_RULES
+from tflgpu_core.ops._variables import Variables
 from tflgpu_core.planning._options import PlanOptions
 from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.planning._shared_state import SharedState
 from tflgpu_core.tflite._model import DTYPES, Model, Subgraph
 from tflgpu_kernels._formula import Shape
 
 SWITCHED_OFF = "quantised ops are switched off"
 KEPT_ON_CPU = "it is kept on the CPU by request"
+_MAY_CHANGE = "an op that the device cannot run may change the variable's shape"
 # Ops whose outputs take their shapes from another subgraph or a variable, where the converter knew them.
 _DECLARE_SCALARS = ("WHILE", "IF", "READ_VARIABLE")
 
@@ -29,8 +32,24 @@ class Analysis:
 
 
 def analyse(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], options: PlanOptions) -> Analysis:
-    profile = PROFILES[options.profile]
-    scope = Scope(model, subgraph, Builder())
+    analysis, refused = _analyse(model, subgraph, shapes, options, doubted=())
+    reads = {operator.index for operator in subgraph.operators if operator.name == "READ_VARIABLE"}
+    if reads and (doubted := reads & SharedState(model, subgraph).sharing_with(refused - reads)):
+        analysis, _ = _analyse(model, subgraph, shapes, options, doubted)
+    return analysis
+
+
+def _analyse(
+    model: Model,
+    subgraph: Subgraph,
+    shapes: Mapping[int, Shape],
+    options: PlanOptions,
+    doubted: Container[int],
+) -> tuple[Analysis, set[int]]:
+    """Also gives the ops that the engine itself refuses."""
+    profile, refused = PROFILES[options.profile], set()
+    builder = Builder()
+    scope = Scope(model, subgraph, builder, Variables(builder))
     for index, shape in shapes.items():
         if subgraph.tensors[index].type in DTYPES:
             scope.add_input(index, shape)
@@ -38,8 +57,10 @@ def analyse(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], optio
     for operator in subgraph.operators:
         op = Op(operator, scope)
         try:
-            by_engine = _try_lowering(op)
+            by_engine = [_MAY_CHANGE] if operator.index in doubted else _try_lowering(op)
+            scope.variables.forget_values()  # The next op may run in another partition.
             if by_engine:
+                refused.add(operator.index)
                 _assume_declared_outputs(op)
             by_profile, hazards = profile.judge(op)
         except InvalidModelError as error:
@@ -51,7 +72,7 @@ def analyse(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], optio
             reasons.append(KEPT_ON_CPU)
         analysis.reasons.append(reasons)
         analysis.hazards.append(tuple(hazards))
-    return analysis
+    return analysis, refused
 
 
 def _try_lowering(op: Op) -> list[str]:
@@ -60,11 +81,10 @@ def _try_lowering(op: Op) -> list[str]:
         return [
             f"there is no kernel for the {'custom op ' if op.operator.is_custom else 'op '}{op.operator.name}"
         ]
-    if not op.operator.outputs:
-        raise InvalidModelError("it has no output")
+    check_has_output(op.operator)
     refusals = [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]
     for tensor in map(op.tensor, op.positions):
-        if op.scope.knows(tensor.index) or tensor.type not in DTYPES or tensor.is_variable:
+        if op.scope.knows(tensor.index) or tensor.type not in DTYPES:
             continue
         if writer := op.scope.writers.get(tensor.index):
             refusals.append(f"the shape of {tensor}, from {writer}, is known only at run time")
@@ -83,8 +103,7 @@ def _assume_declared_outputs(op: Op) -> None:
     scope = op.scope
     inputs = [op.tensor(position) for position in op.positions]
     as_declared = all(
-        scope.shape(tensor.index) == tensor.shape
-        and (scope.knows(tensor.index) or tensor.is_variable or tensor.type not in DTYPES)
+        scope.shape(tensor.index) == tensor.shape and (scope.knows(tensor.index) or tensor.type not in DTYPES)
         for tensor in inputs
     )
     for tensor in map(op.output, range(len(op.operator.outputs))):

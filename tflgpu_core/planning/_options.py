@@ -12,7 +12,7 @@ from tflgpu_core.ops._custom import load_installed
 from tflgpu_core.ops._registry import DEFINITIONS
 from tflgpu_core.planning._profiles import PROFILES
 from tflgpu_core.runtime._options import check_choice
-from tflgpu_core.tflite._model import Model, Subgraph
+from tflgpu_core.tflite._model import Model, Operator, Subgraph
 from tflgpu_core.tflite._reader import OP_NAMES
 
 # Op names and node indices.
@@ -27,6 +27,10 @@ class PlanOptions:
     keep_on_cpu: frozenset[str | int]
     max_partitions: int | None
     quantized_ops: bool
+    keep_fp32: frozenset[str | int] = frozenset()
+
+    def keeps_fp32(self, operator: Operator) -> bool:
+        return operator.name in self.keep_fp32 or operator.index in self.keep_fp32
 
 
 def check_options(
@@ -36,32 +40,43 @@ def check_options(
     keep_on_cpu: OpChoice,
     max_partitions: int | None,
     quantized_ops: bool,
+    keep_fp32: OpChoice,
 ) -> PlanOptions:
     check_choice("profile", profile, PROFILES)
     if max_partitions is None:
         max_partitions = PROFILES[profile].max_partitions
     elif not _is_integer(max_partitions) or max_partitions < 1:
         raise UsageError(f"max_partitions must be a whole number from 1 up, not {max_partitions!r}")
-    if isinstance(keep_on_cpu, str | bytes) or not isinstance(keep_on_cpu, Iterable):
-        raise UsageError(f"keep_on_cpu must be a list of op names and node indices, not {keep_on_cpu!r}")
-    kept = list(keep_on_cpu)
+    return PlanOptions(
+        profile,
+        _check_ops("keep_on_cpu", keep_on_cpu, model, subgraph),
+        max_partitions,
+        bool(quantized_ops),
+        _check_ops("keep_fp32", keep_fp32, model, subgraph),
+    )
+
+
+def _check_ops(option: str, choice: OpChoice, model: Model, subgraph: Subgraph) -> frozenset[str | int]:
+    if isinstance(choice, str | bytes) or not isinstance(choice, Iterable):
+        raise UsageError(f"{option} must be a list of op names and node indices, not {choice!r}")
+    kept = list(choice)
     for item in kept:
         if isinstance(item, str):
-            check_op_name(item, [model])
+            check_op_name(item, [model], option)
         elif not _is_integer(item):
-            raise UsageError(f"keep_on_cpu takes op names and node indices, not {item!r}")
+            raise UsageError(f"{option} takes op names and node indices, not {item!r}")
         elif not 0 <= item < len(subgraph.operators):
             raise UsageError(
-                f"keep_on_cpu names node {item}, but there are {len(subgraph.operators)} ops, counted from 0"
+                f"{option} names node {item}, but there are {len(subgraph.operators)} ops, counted from 0"
             )
-    return PlanOptions(profile, frozenset(kept), max_partitions, bool(quantized_ops))
+    return frozenset(kept)
 
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def check_op_name(name: str, models: Iterable[Model]) -> None:
+def check_op_name(name: str, models: Iterable[Model], option: str = "keep_on_cpu") -> None:
     """A known op need not be in the models, so that one list can serve a whole zoo."""
     if name in OP_NAMES.values():
         return
@@ -72,4 +87,4 @@ def check_op_name(name: str, models: Iterable[Model]) -> None:
         return
     close = difflib.get_close_matches(name.upper(), OP_NAMES.values(), n=1)
     hint = f"; did you mean {close[0]}?" if close else ""
-    raise UsageError(f"keep_on_cpu names {name!r}, which is neither a builtin nor a known custom op{hint}")
+    raise UsageError(f"{option} names {name!r}, which is neither a builtin nor a known custom op{hint}")

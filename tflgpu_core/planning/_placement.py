@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from tflgpu_core.ops._op import Scope
 from tflgpu_core.ops.classic._view import widens_half_weights
 from tflgpu_core.planning._options import PlanOptions
-from tflgpu_core.planning._partition import Segment, partition, shared_state_span
+from tflgpu_core.planning._partition import Segment, partition
 from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.planning._shared_state import SharedState
 from tflgpu_core.tflite._model import Operator
 
+STATE_ON_CPU = "it shares state with an op that stays on the CPU"
 SHARED_STATE = "it lies between ops that share state inside the CPU interpreter"
 HALF_WEIGHTS = "the stock delegate takes the DEQUANTIZE of float16 weights only if it takes every other op"
 PAIRED_POOL = "an argmax pool and its unpooling stay together: the CPU encodes positions differently"
@@ -18,19 +20,32 @@ PAIRED_POOL = "an argmax pool and its unpooling stay together: the CPU encodes p
 
 def place(scope: Scope, reasons: Sequence[list[str]], options: PlanOptions) -> list[Segment]:
     """Gives the segments to run, and appends to `reasons` for each further op that stays off the device."""
-    span = shared_state_span(scope.model, scope.subgraph)
-    for op in scope.subgraph.operators[span.start : span.stop]:
-        if not _is_folded(scope, op):
-            reasons[op.index].append(SHARED_STATE)
-    _keep_pools_paired(scope, reasons)
+    state = SharedState(scope.model, scope.subgraph)
+    _keep_together(scope, reasons, state)
     if options.max_partitions is not None and any(reasons):
         if PROFILES[options.profile].partitions_as_stock:
-            candidates = _stock_segments(scope, reasons, span)
+            candidates = _stock_segments(scope, reasons, state)
         else:
-            candidates = _segments(scope, reasons, span)
+            candidates = _segments(scope, reasons, state)
         _keep_largest(candidates, options.max_partitions, reasons)
+        _keep_together(scope, reasons, state)
+    return _segments(scope, reasons, state)
+
+
+def _keep_together(scope: Scope, reasons: Sequence[list[str]], state: SharedState) -> None:
+    """Refuses the ops that must follow a refused one to the CPU, and those that must follow them."""
+    refused: list[int] = []
+    while refused != (refused := _refused(reasons)):
         _keep_pools_paired(scope, reasons)
-    return _segments(scope, reasons, span)
+        for index in state.sharing_with(refused).difference(refused):
+            reasons[index].append(STATE_ON_CPU)
+        for index in state.span(refused):
+            if not reasons[index] and not _is_folded(scope, scope.subgraph.operators[index]):
+                reasons[index].append(SHARED_STATE)
+
+
+def _refused(reasons: Sequence[list[str]]) -> list[int]:
+    return [index for index, why in enumerate(reasons) if why]
 
 
 def _keep_pools_paired(scope: Scope, reasons: Sequence[list[str]]) -> None:
@@ -50,7 +65,7 @@ def _is_folded(scope: Scope, op: Operator) -> bool:
     return bool(op.outputs) and all(map(scope.is_static, op.outputs))
 
 
-def _segments(scope: Scope, reasons: Sequence[list[str]], span: range) -> list[Segment]:
+def _segments(scope: Scope, reasons: Sequence[list[str]], state: SharedState) -> list[Segment]:
     """A refused op with a constant result runs only if the CPU reads it. The device has it already."""
     running = []
     read_by_cpu: set[int] = set()
@@ -61,20 +76,20 @@ def _segments(scope: Scope, reasons: Sequence[list[str]], span: range) -> list[S
             if refused:
                 read_by_cpu.update(op.inputs)
     return partition(
-        scope.subgraph, running[::-1], {op.index for op in running if not reasons[op.index]}, span
+        scope.subgraph, running[::-1], {op.index for op in running if not reasons[op.index]}, state
     )
 
 
-def _stock_segments(scope: Scope, reasons: Sequence[list[str]], span: range) -> list[Segment]:
+def _stock_segments(scope: Scope, reasons: Sequence[list[str]], state: SharedState) -> list[Segment]:
     """The stock delegate folds nothing, and starts on the side of the file's first op."""
-    operators = scope.subgraph.operators
+    operators, span = scope.subgraph.operators, state.span(_refused(reasons))
     for op in operators:
         if widens_half_weights(scope, op):
             reasons[op.index].append(HALF_WEIGHTS)
-        elif op.index in span and SHARED_STATE not in reasons[op.index]:
+        elif op.index in span and not reasons[op.index]:
             reasons[op.index].append(SHARED_STATE)
     accepted = {op.index for op in operators if not reasons[op.index]}
-    return partition(scope.subgraph, operators, accepted, span, start_on_gpu=0 in accepted)
+    return partition(scope.subgraph, operators, accepted, state, start_on_gpu=0 in accepted)
 
 
 def _keep_largest(segments: Sequence[Segment], limit: int, reasons: Sequence[list[str]]) -> None:

@@ -108,10 +108,11 @@ def make_plan(
     keep_on_cpu: OpChoice = (),
     max_partitions: int | None = None,
     quantized_ops: bool = True,
+    keep_fp32: OpChoice = (),
 ) -> Plan:
     subgraph = model.entry(signature)
     load_installed({op.name for graph in model.subgraphs for op in graph.operators if op.is_custom})
-    options = check_options(model, subgraph, profile, keep_on_cpu, max_partitions, quantized_ops)
+    options = check_options(model, subgraph, profile, keep_on_cpu, max_partitions, quantized_ops, keep_fp32)
     shapes = _bind_shapes(model, subgraph, input_shapes)
     analysis = analyse(model, subgraph, shapes, options)
     reasons = analysis.reasons

@@ -48,4 +48,4 @@ def _lower(plan: Plan, segment: Segment) -> Graph:
         definition = definition_of(operator)
         assert definition is not None
         definition.lower(Op(operator, scope))
-    return scope.builder.graph(inputs, [scope.stored(index) for index in segment.outputs])
+    return scope.variables.graph(inputs, [scope.stored(index) for index in segment.outputs])

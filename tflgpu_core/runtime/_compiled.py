@@ -37,7 +37,9 @@ class CompiledModel:
     ) -> None:
         plan = self._plan = transformed.plan
         opened = open_device(device)
-        self._program = Program(transformed.graphs, opened, describe_target(opened, schedule), precision)
+        in_float = frozenset(op.index for op in plan.subgraph.operators if plan.options.keeps_fp32(op))
+        target = describe_target(opened, schedule)
+        self._program = Program(transformed.graphs, opened, target, precision, in_float=in_float)
         executors = iter(self._program.executors)
         cutter = (
             None if all(part.on_gpu for part in plan.segments) else Cutter(plan.model, plan.subgraph.index)
@@ -64,6 +66,7 @@ class CompiledModel:
     def reset(self) -> None:
         """Restores the state that the model had before its first run."""
         with self._lock:
+            self._program.reset()
             for runner in self._runners:
                 if isinstance(runner, Fallback):
                     runner.reset()
@@ -138,11 +141,12 @@ class CompiledInfo:
     constant_bytes: int
     launches: int
     unique_kernels: int
+    arithmetic: str
 
 
 def describe_compiled(model: CompiledModel) -> CompiledInfo:
     program = model._program
-    names = [kernel.function_name for executor in program.executors for kernel in executor.kernels]
+    names = [kernel.function_name for executor in program.executors for kernel in executor.kernels.values()]
     return CompiledInfo(
         program.target.schedule,
         program.source,
@@ -150,11 +154,14 @@ def describe_compiled(model: CompiledModel) -> CompiledInfo:
         sum(executor.constant_bytes for executor in program.executors),
         len(names),
         len(set(names)),
+        program.arithmetic,
     )
 
 
 @dataclass(frozen=True)
 class KernelProfile:
+    """A kernel in a loop has the figures of all its steps together."""
+
     partition: int
     index: int
     name: str
@@ -172,23 +179,22 @@ def profile_kernels(model: CompiledModel, inputs: Inputs, repeats: int) -> list[
 
     def observe(executor: Executor, arguments: list[NDArray]) -> None:
         partition = model._program.executors.index(executor)
-        timed = zip(
-            executor.code.calls, executor.kernels, executor.time_kernels(arguments, repeats), strict=True
-        )
         profiles.extend(
             KernelProfile(
                 partition,
                 index,
-                kernel.function_name,
+                executor.kernels[call].function_name,
                 call.kernel.kind,
-                tuple(sorted(call.node.sources)),
+                tuple(sorted(call.sources)),
                 call.kernel.global_size,
                 call.kernel.local_size,
-                call.node.primitive.flops,
-                sum(map(executor.code.bytes_of, call.arguments)),
+                call.flops * launches,
+                call.bytes_moved * launches,
                 seconds,
             )
-            for index, (call, kernel, seconds) in enumerate(timed)
+            for index, (call, (launches, seconds)) in enumerate(
+                executor.time_kernels(arguments, repeats).items()
+            )
         )
 
     model._run(inputs, observe)

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+import numpy as np
 import pyopencl as cl
 
 from tflgpu_core._errors import DeviceError
@@ -48,9 +49,11 @@ class Program:
         target: Target,
         precision: str,
         share_memory: bool = True,
+        in_float: frozenset[int] = frozenset(),
     ) -> None:
         self.target = target
-        codes = [generate(graph, target, precision) for graph in graphs]
+        self.arithmetic = "fp32"
+        codes = [generate(graph, target, precision, in_float) for graph in graphs]
         self.source, names = link([call.kernel for code in codes for call in code.calls], target)
         options = ["-cl-denorms-are-zero", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -60,7 +63,12 @@ class Program:
             warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
         ):
             context = cl.Context([device])
-            queue = cl.CommandQueue(context)
+            queue = self._queue = cl.CommandQueue(context)
+            self._initial = {each.name: each.initial for graph in graphs for each in graph.variables}
+            self._variables = {
+                name: cl.Buffer(context, cl.mem_flags.READ_WRITE, max(initial.nbytes, 1))
+                for name, initial in self._initial.items()
+            }
             program = cl.Program(context, self.source).build(options) if names else None
             remaining = iter(names)
             self.executors = [
@@ -68,7 +76,15 @@ class Program:
                     code,
                     [cl.Kernel(program, next(remaining)) for _ in code.calls if program],
                     queue,
+                    self._variables,
                     share_memory,
                 )
                 for code in codes
             ]
+        self.reset()
+
+    def reset(self) -> None:
+        with device_errors("resetting the state"):
+            for name, initial in self._initial.items():
+                if initial.size:
+                    cl.enqueue_copy(self._queue, self._variables[name], np.ascontiguousarray(initial))

@@ -58,7 +58,11 @@ def _check_data_flow(subgraph: Subgraph) -> None:
         check_index(index, len(tensors), f"subgraph {subgraph.index}", "tensor")
     writers = {}
     for operator in subgraph.operators:
-        for index in (*(index for index in operator.inputs if index != ABSENT), *operator.outputs):
+        for index in (
+            *(index for index in operator.inputs if index != ABSENT),
+            *operator.outputs,
+            *operator.intermediates,
+        ):
             if not 0 <= index < len(tensors):
                 check_index(index, len(tensors), str(operator), "tensor")
         for index in operator.outputs:

@@ -72,6 +72,7 @@ class Operator:
     outputs: tuple[int, ...]
     options: Any  # The schema's options object, or None.
     custom_options: bytes
+    intermediates: tuple[int, ...] = ()  # Tensors that only carry the scales of inner results.
 
     def __str__(self) -> str:
         return f"op {self.index} ({self.name})"

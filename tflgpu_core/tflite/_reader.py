@@ -39,7 +39,7 @@ _SUBGRAPH = SimpleNamespace(tensors=0, inputs=1, outputs=2, operators=3)
 _BUFFER = SimpleNamespace(data=0, offset=1, size=2)
 _TENSOR = SimpleNamespace(shape=0, type=1, buffer=2, name=3, is_variable=5, sparsity=6, shape_signature=7)
 _OPERATOR = SimpleNamespace(
-    opcode_index=0, inputs=1, outputs=2, options_type=3, custom_options=5, options_2_type=11
+    opcode_index=0, inputs=1, outputs=2, options_type=3, custom_options=5, intermediates=8, options_2_type=11
 )
 
 
@@ -115,7 +115,7 @@ def _read(content: Content) -> Model:
         for index, graph in enumerate(table.tables(_MODEL.subgraphs))
     )
     for subgraph in subgraphs:
-        _mark_empty_constants(subgraph)
+        _mark_unset_tensors(subgraph)
         _mark_signed_weights(subgraph)
     signatures = {
         _text(entry.SignatureKey()): Signature(
@@ -141,13 +141,17 @@ def _mark_signed_weights(subgraph: Subgraph) -> None:
             tensor.type = "INT8"
 
 
-def _mark_empty_constants(subgraph: Subgraph) -> None:
-    """A constant of no elements has no bytes. It differs from other tensors only in that nothing sets it."""
+def _mark_unset_tensors(subgraph: Subgraph) -> None:
+    """Two kinds of tensor have no bytes and no writer: constants of no elements, and a basic LSTM's state."""
+    cells = (operator for operator in subgraph.operators if operator.name == "LSTM")
+    state = {index for cell in cells if len(cell.inputs) == 5 for index in cell.inputs[1::3]}
     assigned = {*subgraph.inputs, *(index for operator in subgraph.operators for index in operator.outputs)}
     for tensor in subgraph.tensors:
         unset = tensor.raw is None and tensor.index not in assigned and not tensor.is_variable
         if unset and 0 in tensor.shape:
             tensor.raw = np.empty(0, np.uint8)
+        elif unset and tensor.index in state:
+            tensor.is_variable = True
 
 
 def _buffer(buffer: Table, content: Content) -> NDArray | None:
@@ -211,4 +215,5 @@ def _operator(index: int, operator: Table, codes: list[tuple[str, bool, int]]) -
         options = schema.BuiltinOptions2Creator(kind, operator.accessor(schema.Operator).BuiltinOptions2())
     custom = operator.raw(_OPERATOR.custom_options) if is_custom else b""
     inputs, outputs = operator.ints(_OPERATOR.inputs), operator.ints(_OPERATOR.outputs)
-    return Operator(index, name, is_custom, version, inputs, outputs, options, custom)
+    intermediates = operator.ints(_OPERATOR.intermediates)
+    return Operator(index, name, is_custom, version, inputs, outputs, options, custom, intermediates)

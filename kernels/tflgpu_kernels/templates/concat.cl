@@ -1,5 +1,5 @@
 {% extends "kernel.cl" %}
-{% from "grid.cl" import each_vector %}
+{% from "grid.cl" import each_vector with context %}
 {% block body %}
 {% call each_vector(grid) %}
       {{ vector }} value;

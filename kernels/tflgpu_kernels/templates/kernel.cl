@@ -10,6 +10,14 @@ static inline __attribute__((always_inline)) void {{ name }}_finish(
 {% endfor %}
 }
 
+{% if staged %}
+static inline __attribute__((always_inline)) void {{ name }}(
+{% for pointer, type in storage.items() %}
+    __global {{ "" if loop.last else "const " }}{{ type }} *{{ pointer }},
+{% endfor %}
+    {% for axis in range(local_size | length) %}const uint id{{ axis }}{{ ") {" if loop.last else ", " }}{% endfor %}
+
+{% else %}
 __kernel __attribute__((reqd_work_group_size({{ (local_size + (1, 1))[:3] | join(", ") }})))
 void {{ name }}(
 {% for pointer, type in storage.items() %}
@@ -18,5 +26,6 @@ void {{ name }}(
 {% for pointer in storage %}
   {{ pointer }} += {{ pointer }}_at;
 {% endfor %}
+{% endif %}
 {% block body %}{% endblock %}
 }

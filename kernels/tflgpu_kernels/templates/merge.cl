@@ -1,6 +1,6 @@
 {# A key's place in the merged run is the number of larger keys, which a bisection of each run counts. #}
 {% extends "kernel.cl" %}
-{% from "grid.cl" import each_vector %}
+{% from "grid.cl" import each_vector with context %}
 {% block body %}
 {% set span = [op.run * op.ways, op.extent] | min %}
 {% call each_vector(grid) %}

@@ -5,9 +5,9 @@
 {% set out_height, out_width = window.output %}
 {% set pixel_size = op.groups * op.channels %}
 {% set weight_row = block * lanes if packed else op.groups * op.filters %}
-  const int first_tile = get_global_id({{ chunk_axis }}) * {{ tiles_per_item }};
-  const int block = {{ "get_global_id(%d)" % (1 - chunk_axis) if blocks > 1 else 0 }};
-  const int group = {{ "get_global_id(2)" if op.groups > 1 else 0 }};
+  const int first_tile = {{ global_id(chunk_axis) }} * {{ tiles_per_item }};
+  const int block = {{ global_id(1 - chunk_axis) if blocks > 1 else 0 }};
+  const int group = {{ global_id(2) if op.groups > 1 else 0 }};
 {% for j in range(block) %}
   const int col{{ j }} = group * {{ op.filters }} +
       MIN(MAX((block * {{ block }} + {{ j }}) * {{ lanes }} - {{ -op.filters % lanes }}, 0), {{ op.filters - lanes }});
@@ -48,10 +48,10 @@
         #pragma unroll {{ op.channels if op.channels <= 3 else 1 }}
         for (long c = 0; c < {{ op.channels }}; ++c) {
 {% for j in range(block) %}
-          const {{ vector }} w{{ j }} = {{ load("weights", "c * %d + %s" % (weight_row, j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
+          const {{ vector }} w{{ j }} = {{ weight("c * %d + %s" % (weight_row, j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
 {% endfor %}
 {% for i in range(strip) %}
-          const float x{{ i }} = {{ load("x", "c", 1, via="pixel%d" % i) }};
+          const {{ scalar }} x{{ i }} = {{ load("x", "c", 1, via="pixel%d" % i) }};
 {% for j in range(block) %}
           acc{{ i }}_{{ j }} += x{{ i }} * w{{ j }};
 {% endfor %}

@@ -4,7 +4,7 @@
 {% block body %}
 {% set across, down, splits = tiling.across, tiling.down, tiling.splits %}
 {% set strip = tiling.strip %}
-{% set inputs = vector_of("float", quad) %}
+{% set inputs = vector_of(scalar, quad) %}
 {% set steps = op.depth // quad %}
 {{ locate_work_group(op, groups_across, groups_down) -}}
   const uint item = get_local_id(0);
@@ -23,7 +23,7 @@
     const int k = in_depth ? wanted : 0;
 {{ locate_tap(op, "k") -}}
 {% for c in range(quad) %}
-    const {{ vector }} w{{ c }} = in_depth ? {{ load("weights", "(k + %d) * %d" % (c, op.groups * op.filters)) }} : ({{ vector }})0;
+    const {{ vector }} w{{ c }} = in_depth ? {{ weight("(k + %d) * %d" % (c, op.groups * op.filters)) }} : ({{ vector }})0;
 {% endfor %}
 {% for i in range(strip) %}
     const {{ inputs }} x{{ i }} = in_depth && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i, quad) }} : ({{ inputs }})0;

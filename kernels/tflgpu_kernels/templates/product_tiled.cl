@@ -11,8 +11,8 @@
 {% set w_fetches = -(-tiling.step * vectors // items) %}
 {% set row_blocks, col_blocks = tiling.item_pixels // 4, tiling.item_filters // 4 %}
 {% set stages = -(-op.depth // tiling.step) %}
-  __local float4 x_tile[2][{{ tiling.step }}][{{ tiling.pixels // 4 + 1 }}];
-  __local float4 w_tile[2][{{ tiling.step }}][{{ vectors }}];
+  __local {{ vector }} x_tile[2][{{ tiling.step }}][{{ tiling.pixels // 4 + 1 }}];
+  __local {{ vector }} w_tile[2][{{ tiling.step }}][{{ vectors }}];
 {{ locate_work_group(op, groups_across, groups_down) -}}
   const uint item = get_local_id(0);
   const int x_k = item % {{ quads }} * 4, x_pixel = item / {{ quads }};
@@ -21,13 +21,13 @@
   weights += MIN(group_across * {{ tiling.filters }} + w_vector * 4, {{ op.filters - 4 }});
 {% for i in range(x_fetches) %}
 {{ locate_pixel(op, i, "group_down * %d + x_pixel + %d" % (tiling.pixels, i * items // quads)) -}}
-  float4 x_next{{ i }};
+  {{ vector }} x_next{{ i }};
 {% endfor %}
 {% for i in range(w_fetches) %}
-  float4 w_next{{ i }};
+  {{ vector }} w_next{{ i }};
 {% endfor %}
 {% for i in range(tiling.item_pixels) %}
-  float4 {% for j in range(col_blocks) %}acc{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
+  {{ vector }} {% for j in range(col_blocks) %}acc{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
 
@@ -35,11 +35,11 @@
     const int k = {{ stage }} * {{ tiling.step }} + x_k;
 {{ locate_tap(op, "k") -}}
 {% for i in range(x_fetches) %}
-    x_next{{ i }} = k < {{ op.depth }} && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i) }} : (float4)0;
+    x_next{{ i }} = k < {{ op.depth }} && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i) }} : ({{ vector }})0;
 {% endfor %}
 {% for i in range(w_fetches) %}
 {% set k = "(%s * %d + w_k + %d)" % (stage, tiling.step, i * items // vectors) %}
-    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ load("weights", "%s * %d" % (k, op.groups * op.filters)) }} : (float4)0;
+    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ weight("%s * %d" % (k, op.groups * op.filters)) }} : ({{ vector }})0;
 {% endfor %}
 {% endmacro %}
   {
@@ -51,7 +51,7 @@
 {% for i in range(x_fetches) %}
     {{ "if (x_pixel + %d < %d) " % (i * items // quads, tiling.pixels) if tiling.pixels * quads % items else "" }}{
 {% for c in range(4) %}
-      ((__local float *)x_tile[side][x_k + {{ c }}])[x_pixel + {{ i * items // quads }}] = x_next{{ i }}.s{{ c }};
+      ((__local {{ scalar }} *)x_tile[side][x_k + {{ c }}])[x_pixel + {{ i * items // quads }}] = x_next{{ i }}.s{{ c }};
 {% endfor %}
     }
 {% endfor %}
@@ -64,10 +64,10 @@
     #pragma unroll
     for (int c = 0; c < {{ tiling.step }}; ++c) {
 {% for j in range(col_blocks) %}
-      const float4 w{{ j }} = w_tile[side][c][my_across + {{ j * across }}];
+      const {{ vector }} w{{ j }} = w_tile[side][c][my_across + {{ j * across }}];
 {% endfor %}
 {% for b in range(row_blocks) %}
-      const float4 x{{ b }} = x_tile[side][c][my_down + {{ b * down }}];
+      const {{ vector }} x{{ b }} = x_tile[side][c][my_down + {{ b * down }}];
 {% for i in range(4) %}
 {% for j in range(col_blocks) %}
       acc{{ b * 4 + i }}_{{ j }} += x{{ b }}.s{{ i }} * w{{ j }};

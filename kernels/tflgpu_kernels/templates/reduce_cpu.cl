@@ -1,6 +1,6 @@
 {# Several chains of partial results hide the latency of the combining operation. #}
 {% extends "kernel.cl" %}
-{% from "grid.cl" import each_vector %}
+{% from "grid.cl" import each_vector with context %}
 {% block body %}
 {% set wide = vector_of(scalar, lanes * along) %}
 {% set step = chains * along %}

@@ -1,6 +1,6 @@
 {# Depthwise convolution and pooling. A `row` of the grid is a strip of outputs within one line. #}
 {% extends "kernel.cl" %}
-{% from "grid.cl" import each_vector %}
+{% from "grid.cl" import each_vector with context %}
 {% block body %}
 {% set _, height, width, channels = op.image %}
 {% set window = op.window %}

@@ -1,0 +1,44 @@
+{# One work-group runs every step. A barrier after each stage lets the next one see its result. #}
+{% macro at(address) -%}
+p{{ address.pointer }}{{ " + %d" % address.offset if address.offset }}
+{%- if address.walk %} + (step + {{ address.walk.lead }}) % {{ address.walk.rows }} * {{ address.walk.pitch }}{% endif %}
+{%- endmacro %}
+{% macro run(stages, indent) %}
+{% filter indent(indent, true) %}
+{% for stage in stages %}
+{% if stage.kernel is defined %}
+{% set sizes = stage.kernel.global_size %}
+{% for axis in range(sizes | length) | reverse %}
+#pragma unroll 1
+for (uint id{{ axis }} = {{ "0" if axis else "item" }}; id{{ axis }} < {{ sizes[axis] }}; id{{ axis }} += {{ 1 if axis else work_group }})
+{% endfor %}
+  {{ name }}_stage{{ loop.index0 }}({% for address in stage.addresses %}{{ at(address) }}, {% endfor %}id{{ range(sizes | length) | join(", id") }});
+{% else %}
+for (uint i = item; i < {{ stage.size }}; i += {{ work_group }}) ({{ at(stage.target) }})[i] = ({{ at(stage.source) }})[i];
+{% endif %}
+{% if work_group > 1 %}
+barrier(CLK_GLOBAL_MEM_FENCE);
+{% endif %}
+{% endfor %}
+{% endfilter %}
+{% endmacro %}
+{% for stage in body if stage.kernel is defined %}
+{{ stage.kernel.source | replace(name, "%s_stage%d" % (name, loop.index0)) }}
+{% endfor %}
+__kernel __attribute__((reqd_work_group_size({{ work_group }}, 1, 1)))
+void {{ name }}(
+{% for type in pointers %}
+    __global {{ type }} *p{{ loop.index0 }}, const int p{{ loop.index0 }}_at{{ ") {" if loop.last else "," }}
+{% endfor %}
+{% for type in pointers %}
+  p{{ loop.index0 }} += p{{ loop.index0 }}_at;
+{% endfor %}
+  const uint item = {{ "get_local_id(0)" if work_group > 1 else 0 }};
+  uint step = 0;
+{{ run(before, 2) -}}
+  #pragma unroll 1
+  for (; step < {{ steps }}; ++step) {
+{{ run(body, 4) -}}
+  }
+{{ run(after, 2) -}}
+}

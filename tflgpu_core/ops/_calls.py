@@ -1,0 +1,106 @@
+"""Lowers a call of a subgraph by inlining it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from tflgpu_core._errors import InvalidModelError
+from tflgpu_core.graph._builder import Unsupported
+from tflgpu_core.graph._expr import Array, Expr
+from tflgpu_core.ops._op import Op, Scope
+from tflgpu_core.ops._registry import check_has_output, definition_of
+from tflgpu_core.ops._rules import COMMON_RULES, rule
+from tflgpu_core.ops._variables import Handle
+from tflgpu_core.tflite._callees import callees
+from tflgpu_core.tflite._model import Operator, Subgraph
+from tflgpu_kernels._formula import BOOL
+
+Argument = Array | Handle
+
+_MAX_DEPTH = 16
+# A few nested calls that each call the next twice would otherwise expand without bound.
+_MAX_OPS = 100_000
+# A loop's condition is lowered before the loop, at the start of its body and at the end.
+_COPIES = {"condition": 3}
+
+
+@rule(f"subgraphs must nest at most {_MAX_DEPTH} deep and expand to at most {_MAX_OPS:,} ops")
+def bounded_expansion(op: Op) -> bool:
+    pending: list[tuple[Operator, tuple[Subgraph, ...]]] = [(op.operator, (op.scope.subgraph,))]
+    total = 0
+    while pending:
+        operator, callers = pending.pop()
+        for role, body in callees(op.scope.model, operator).items():
+            if body in callers:
+                raise InvalidModelError(f"its {role} is recursive: subgraph {body.index} calls itself")
+            inner = body.operators * _COPIES.get(role, 1)
+            total += len(inner)
+            if total > _MAX_OPS or len(callers) > _MAX_DEPTH:
+                return False
+            pending += ((each, (*callers, body)) for each in inner)
+    return True
+
+
+def argument(scope: Scope, index: int) -> Argument:
+    _require_value(scope, index)
+    return scope.handles.get(index) or scope.stored(index)
+
+
+def arguments(op: Op) -> list[Argument]:
+    return [argument(op.scope, op.tensor(position).index) for position in range(len(op.operator.inputs))]
+
+
+def as_condition(results: Sequence[Argument]) -> Array:
+    match results:
+        case [Array() as condition] if condition.dtype == BOOL and condition.size == 1:
+            return condition.reshape()
+    raise InvalidModelError("its condition must be a single bool")
+
+
+def lower_inner(op: Op) -> None:
+    definition = definition_of(op.operator)
+    if definition is None:
+        raise Unsupported("there is no kernel for it")
+    check_has_output(op.operator)
+    if refusals := [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]:
+        raise Unsupported("; ".join(refusals))
+    for position in op.positions:
+        _require_value(op.scope, op.tensor(position).index)
+    definition.lower(op)
+
+
+def inline(
+    op: Op,
+    role: str,
+    given: Sequence[Argument],
+    condition: Expr | None = None,
+    lower: Callable[[Op], None] = lower_inner,
+) -> list[Argument]:
+    """The results of the subgraph that has this role for the op. The CPU runs it where `condition` holds."""
+    body = callees(op.scope.model, op.operator)[role]
+    scope = op.scope.nested(body, condition)
+    passed = ["RESOURCE" if isinstance(item, Handle) else item.dtype.name.upper() for item in given]
+    taken = [body.tensors[index].type for index in body.inputs]
+    if passed != taken:
+        raise InvalidModelError(
+            f"it passes ({', '.join(passed)}) to a {role} that takes ({', '.join(taken)})"
+        )
+    for index, item in zip(body.inputs, given, strict=True):
+        scope.define(index, item)
+    for operator in body.operators:
+        place = f"{operator} of subgraph {body.index}"
+        try:
+            # Under the caller's index, which its nodes then have as their source.
+            lower(Op(dataclasses.replace(operator, index=op.operator.index), scope))
+        except Unsupported as error:
+            raise Unsupported(f"{place} is refused: {error}") from error
+        except InvalidModelError as error:
+            raise InvalidModelError(f"{place}: {error}") from error
+    return [argument(scope, index) for index in body.outputs]
+
+
+def _require_value(scope: Scope, index: int) -> None:
+    if not scope.knows(index):
+        tensor, graph = scope.subgraph.tensors[index], scope.subgraph.index
+        raise Unsupported(f"{tensor} of subgraph {graph} has no value that the device knows")

@@ -1,0 +1,3 @@
+"""Control flow and resource variables. Private."""
+
+__all__: list[str] = []
