@@ -23,24 +23,25 @@ def unidirectional_sequence_gru(op: Op) -> Sequence[Expr]:
     _check(op)
     builder = op.builder
     x, initial, gate_weights, gate_bias, candidate_weights, candidate_bias = op.inputs()
-    inputs, units = x.shape[2], initial.shape[1]
-    weights = builder.transpose(builder.concat([gate_weights, candidate_weights], 0), (1, 0))
-    input_weights = builder.slice_axis(weights, 0, range(inputs))
-    from_input = builder.matmul(x, input_weights) + builder.concat([gate_bias, candidate_bias], 0)
 
-    def share(hidden: Expr, from_input: Array, columns: range) -> Expr:
-        recurrent = builder.slice(weights, [range(inputs, inputs + units), columns])
-        return builder.slice_axis(from_input, 1, columns) + builder.matmul(builder.compute(hidden), recurrent)
+    def prepare(weights: Array, bias: Array) -> tuple[Array, Array]:
+        """Gives the input's share of every step, and the matrix for the state's."""
+        columns, inputs = builder.transpose(weights, (1, 0)), x.shape[2]
+        from_input = builder.matmul(x, builder.slice_axis(columns, 0, range(inputs))) + bias
+        return builder.compute(from_input), builder.slice_axis(columns, 0, range(inputs, columns.shape[0]))
+
+    gate_sums, gate_matrix = prepare(gate_weights, gate_bias)
+    candidate_sums, candidate_matrix = prepare(candidate_weights, candidate_bias)
 
     def step(carried: Sequence[Array], slices: Sequence[Array]) -> tuple[list[Expr], list[Expr]]:
-        (hidden,), (from_input,) = carried, slices
-        gates = builder.compute(sigmoid(share(hidden, from_input, range(2 * units))))
+        (hidden,), (gate_sum, candidate_sum) = carried, slices
+        gates = builder.compute(sigmoid(gate_sum + builder.matmul(hidden, gate_matrix)))
         reset, update = split_columns(builder, gates, 2)
-        candidate = call("tanh", share(reset * hidden, from_input, range(2 * units, 3 * units)))
-        hidden = builder.compute((1 - update) * candidate + update * hidden)
+        recalled = builder.matmul(builder.compute(reset * hidden), candidate_matrix)
+        hidden = builder.compute((1 - update) * call("tanh", candidate_sum + recalled) + update * hidden)
         return [hidden], [hidden]
 
-    (final,), (outputs,) = scan(builder, step, [initial], [builder.compute(from_input)])
+    (final,), (outputs,) = scan(builder, step, [initial], [gate_sums, candidate_sums])
     return outputs, final
 
 
