@@ -173,6 +173,7 @@ class Svdf:
     rank: int = 2
     bias: bool = True
     memory: int = 5
+    bias_value: int | None = None  # For every unit.
     activation: str = "RELU"
     batch: int = 2
     inputs: int = 7
@@ -186,9 +187,12 @@ class Svdf:
             m.input((self.batch, self.inputs), "int8", quant=_SOURCE),
             _weights(m, filters, self.inputs),
             m.random((filters, self.memory), self.state, low=-top, high=top, quant=(1 / top, 0)),
-            _bias(m, self.units, int(top / kept[0])) if self.bias else None,
+            self._bias(m, int(top / kept[0])) if self.bias else None,
             m.variable((self.batch, filters * self.memory), self.state, quant=kept),
             quant=(0.02 * np.sqrt(self.rank * self.memory), -11),
             rank=self.rank,
             fused_activation_function=self.activation,
         )
+
+    def _bias(self, m, limit):
+        return _bias(m, self.units, limit) if self.bias_value is None else [self.bias_value] * self.units

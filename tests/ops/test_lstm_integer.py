@@ -60,6 +60,15 @@ WITHIN_A_STEP = {
 }
 
 
+def with_runtime_parameters(m):
+    """All but the matrices, whose row sums LiteRT takes before the first step."""
+    output = EVERYTHING(m)
+    for position in (*range(9, 16), *range(20, 24)):
+        m.graph.inputs.append(index := m.graph.operators[-1].inputs[position])
+        m.graph.tensors[index].buffer = 0
+    return output
+
+
 def rewritten(build, rewrite):
     """For what LiteRT cannot run: it runs the model that `rewrite(m, op)` turns this one into."""
 
@@ -89,6 +98,7 @@ def add_dead_cells(m, op):
 
 
 test_agrees_with_litert = stepping_test({name: exactly(build) for name, build in EXACT.items()})
+test_takes_its_parameters_at_run_time = stepping_test({"everything": exactly(with_runtime_parameters)})
 test_8x8_8_agrees_with_litert = stepping_test(WITHIN_A_STEP)
 test_agrees_with_an_equivalent_model = stepping_test(
     {
@@ -120,7 +130,7 @@ def test_weights_stay_int8_and_no_float_is_stored(build):
     m = ModelBuilder()
     (graph,) = transform_wholly(m.build(*exactly(build)(m))).graphs
     assert {node.inputs[1].dtype.name for node in graph.nodes if node.kind == "matmul"} == {"int8"}
-    assert {node.output.dtype.kind for node in graph.nodes} <= {"i", "u"}
+    assert "f" not in {node.output.dtype.kind for node in graph.nodes}
 
 
 def with_intermediates(build, count, m):

@@ -61,7 +61,14 @@ test_an_int8_state_agrees_with_numpy = stepping_test(
         "memory 1": with_int8_state(memory=1),
     }
 )
-test_on_the_device = stepping_test({"int16": exactly(Svdf()), "int8": with_int8_state()}, on_device=True)
+test_on_the_device = stepping_test(
+    {
+        "int16": exactly(Svdf()),
+        "int8": with_int8_state(),
+        "sums that wrap": exactly(Svdf(bias_value=2**31 - 1, units=64, batch=1, rank=1, memory=8)),
+    },
+    on_device=True,
+)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

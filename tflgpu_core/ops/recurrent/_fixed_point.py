@@ -62,6 +62,12 @@ def high_product(a: Expr, b: Term, fractional_bits: int = 31) -> Expr:
     return call("shift_right", a * b + (1 << fractional_bits - 1), fractional_bits)
 
 
+def with_bias(sums: Expr, bias: Expr) -> Expr:
+    """Wraps round as the CPU's sums do. A signed overflow would leave the OpenCL compiler free not to."""
+    unsigned = DTYPES["UINT32"]
+    return (sums.cast(unsigned) + bias.cast(unsigned)).cast(INT32)
+
+
 def rounding_shift(x: Expr, count: Term) -> Expr:
     return call("shift_right_rounding", x, count)
 

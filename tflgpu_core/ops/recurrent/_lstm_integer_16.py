@@ -18,6 +18,7 @@ from tflgpu_core.ops.recurrent._fixed_point import (
     multiplier,
     rounding_shift,
     saturate,
+    with_bias,
 )
 from tflgpu_core.ops.recurrent._fixed_point_tables import (
     ORIGIN,
@@ -27,7 +28,7 @@ from tflgpu_core.ops.recurrent._fixed_point_tables import (
     tanh_table,
 )
 from tflgpu_core.ops.recurrent._integer_operands import input_grid, intermediate_grid, joined
-from tflgpu_core.ops.recurrent._lstm_integer_cell import IntegerCell
+from tflgpu_core.ops.recurrent._lstm_integer_cell import IntegerCell, stack, unstack
 from tflgpu_core.ops.recurrent._lstm_tensors import GATES, LstmTensors
 from tflgpu_kernels._formula import FLOAT32, INT32, NDArray
 
@@ -53,7 +54,8 @@ class Cell16(IntegerCell):
     def from_input(self, x: Array) -> Expr:
         sums, scales = self.input_product(x)
         biases = joined(self.op, [gate.bias for gate in self.gates.values()])
-        return saturate(self._to_gates(scales).times(sums if self._normalises else sums + biases), INT16)
+        biased = sums if self._normalises else with_bias(sums, biases)
+        return saturate(self._to_gates(scales).times(biased), INT16)
 
     def step(self, share: Array, output: Array, cell: Expr) -> tuple[Expr, Array]:
         builder, names, cells = self.builder, list(self.gates), self.tensors.cells
@@ -128,9 +130,9 @@ class Cell16(IntegerCell):
         stand_in = builder.constant(np.clip(scales * 10000, 1, 2**30), INT64)
         fraction, _, right = inverse_square_root(select(variance < 1, stand_in, variance))
         # Stored, so that they are computed once for each gate and not for each cell.
-        inverse = Multiplier(builder.compute(fraction), None, builder.compute(right))
-        normal = inverse.times(x * 1024 - builder.compute(mean.cast(INT32)))
-        weighted = rounding_shift(normal * coefficients.cast(INT32) + biases, 10)
+        mean, fraction, right = unstack(builder, stack(mean.cast(INT32), fraction.cast(INT32), right))
+        normal = Multiplier(fraction.cast(INT64), None, right).times(x * 1024 - mean)
+        weighted = rounding_shift(with_bias(normal * coefficients.cast(INT32), biases), 10)
         scaled = multiplier(builder, scales / _Q3_12).times(weighted)
         return builder.compute(saturate(scaled, INT16)).reshape(*sums.shape)
 

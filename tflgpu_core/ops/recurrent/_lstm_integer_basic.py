@@ -13,6 +13,7 @@ from tflgpu_core.ops.recurrent._fixed_point import (
     multiplier,
     rounding_shift,
     saturate,
+    with_bias,
 )
 from tflgpu_core.ops.recurrent._fixed_point_tables import (
     ORIGIN,
@@ -66,7 +67,8 @@ def _gate_sums(op: Op, both: Array) -> Array:
     bias_scale = input_grid(op, _BIAS, "bias", "INT32").scale
     x = builder.compute(both.cast(INT32) - _ZERO)
     weights = builder.compute((op.stored(_WEIGHTS).cast(INT32) - 128).cast(INT8))
-    sums = product(builder, x, weights) + op.stored(_BIAS)
+    sums: Expr = product(builder, x, weights)
     if weights_zero != 128:
         sums += builder.reduce("add", x, [1]) * builder.constant(128 - weights_zero, INT32)
+    sums = with_bias(sums, op.stored(_BIAS))
     return builder.compute(saturate(multiplier(builder, 4096 * bias_scale).times_rounding_up(sums), INT16))

@@ -9,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core.graph._expr import Array, Expr, clamp, select
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._expr import Array, Expr, Iota, clamp, select
 from tflgpu_core.ops._op import Op
-from tflgpu_core.ops.recurrent._fixed_point import INT8, INT16, INT64, rounding_shift, saturate
+from tflgpu_core.ops.recurrent._fixed_point import INT8, INT16, INT64, rounding_shift, saturate, with_bias
 from tflgpu_core.ops.recurrent._fixed_point_tables import ONE, ORIGIN
 from tflgpu_core.ops.recurrent._integer_operands import (
     centred,
@@ -72,7 +73,7 @@ class IntegerCell(ABC):
         assert weights is not None
         sums = product(self.builder, hidden, self.op.stored(weights))
         scale = input_grid(self.op, weights, "projection weights", "INT8").scale
-        return sums if bias is None else sums + self.op.stored(bias), scale
+        return sums if bias is None else with_bias(sums, self.op.stored(bias)), scale
 
     def projected(self, steps: Expr) -> Expr:
         """The stored output. As on the CPU, the clip is about the stored zero, not the zero point."""
@@ -104,9 +105,20 @@ class IntegerCell(ABC):
         biases = joined(self.op, [self.gates[name].bias for name in names])
         return joined(self.op, positions).reshape(*shape), biases.reshape(*shape), np.array(scales, FLOAT32)
 
-    def moments(self, x: Array) -> tuple[Array, Array]:
+    def moments(self, x: Array) -> list[Array]:
         """The int64 sums of the values and of their squares along the last of three axes."""
-        is_square = self.builder.constant(np.array([False, True]).reshape(2, 1, 1, 1))
-        sums = self.builder.reduce("add", select(is_square, x * x, x).cast(INT64), [3])
-        first, second = (self.builder.slice_axis(sums, 0, range(i, i + 1)) for i in (0, 1))
-        return first.reshape(*sums.shape[1:]), second.reshape(*sums.shape[1:])
+        return unstack(self.builder, self.builder.reduce("add", stack(x, x * x).cast(INT64), [3]))
+
+
+def stack(first: Expr, *others: Expr) -> Expr:
+    """Joins expressions along a new first axis, so that one node computes them all."""
+    which, result = Iota((1 + len(others), *(1,) * first.rank)), first
+    for index, other in enumerate(others):
+        result = select(which > index, other, result)
+    return result
+
+
+def unstack(builder: Builder, stacked: Expr) -> list[Array]:
+    """The parts keep the first axis."""
+    x = builder.compute(stacked)
+    return [builder.slice_axis(x, 0, range(index, index + 1)) for index in range(x.shape[0])]

@@ -7,7 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 from tflgpu_core.graph._builder import Unsupported
 from tflgpu_core.graph._expr import Expr
 from tflgpu_core.ops._op import Op
-from tflgpu_core.ops.recurrent._fixed_point import INT8, multiplier, saturate
+from tflgpu_core.ops.recurrent._fixed_point import INT8, multiplier, saturate, with_bias
 from tflgpu_core.ops.recurrent._integer_operands import centred, input_grid, output_grid, product
 from tflgpu_core.ops.recurrent._roles import check_type
 from tflgpu_kernels._formula import INT32
@@ -43,6 +43,6 @@ def run_integer_svdf(op: Op) -> Expr:
     total: Expr = builder.reduce("add", terms, [2]).reshape(batch, by_unit[0])
     if op.has(_BIAS):
         check_type(op, _BIAS, "bias", "INT32")
-        total += op.stored(_BIAS)
+        total = with_bias(total, op.stored(_BIAS))
     scaled = multiplier(builder, kept.scale * time.scale / result.scale).times(total)
     return saturate(centred(builder, scaled, -result.zero_point), INT8).cast(INT8)
