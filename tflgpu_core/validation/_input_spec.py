@@ -5,6 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from tflgpu_core._errors import UsageError
+from tflgpu_core.runtime._options import check_choice
+
+# The kind of a file by its suffix, and the fields that apply to each kind.
+_KINDS = {".npy": "array", ".npz": "array", ".wav": "sound"}
+_KINDS |= dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff"), "picture")
+_APPLICABLE = {
+    "drawn input": ("range",),
+    "array": (),
+    "sound": ("range",),
+    "picture": ("range", "mean", "std", "resize", "bgr"),
+}
+
 
 @dataclass(frozen=True)
 class InputSpec:
@@ -17,5 +30,25 @@ class InputSpec:
     range: tuple[float, float] | None = None
     mean: tuple[float, ...] = ()  # A picture becomes (pixel - mean) / std, with pixels from 0 to 255.
     std: tuple[float, ...] = ()
-    resize: str = "stretch"
+    resize: str | None = None  # By default "stretch".
     bgr: bool = False
+
+    def __post_init__(self) -> None:
+        for kind in [file_kind(path) for path in self.files] or ["drawn input"]:
+            for field in _APPLICABLE["picture"]:
+                if getattr(self, field) and field not in _APPLICABLE[kind]:
+                    raise UsageError(f"{field} does not apply to {kind}s")
+        if self.range and self.range[0] > self.range[1] and not self.files:
+            raise UsageError(f"a range is [lowest, highest], not {list(self.range)}")
+        if self.range and (self.mean or self.std):
+            raise UsageError("give either range, or mean and std")
+        if 0 in self.std:
+            raise UsageError("std must not be 0")
+        if self.resize is not None:
+            check_choice("resize", self.resize, ("stretch", "crop", "pad"))
+
+
+def file_kind(path: Path) -> str:
+    if path.suffix.lower() not in _KINDS:
+        raise UsageError(f"an input file ends in one of {', '.join(_KINDS)}, unlike {path.name!r}")
+    return _KINDS[path.suffix.lower()]

@@ -1,20 +1,26 @@
-"""Seeded inputs that are valid for their dtype and for the ops that read them."""
+"""A model's inputs: the user's files, or seeded values that are valid for the ops that read them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tflgpu_core._errors import UsageError
 from tflgpu_core.planning._plan import Plan
-from tflgpu_core.tflite._model import DTYPES, PACKED_BITS, Subgraph, Tensor
-from tflgpu_core.validation._dataflow import REARRANGING
+from tflgpu_core.tflite._model import Model, Subgraph
+from tflgpu_core.validation._input_files import array_names, read_items
+from tflgpu_core.validation._input_limits import LimitFinder, Limits
+from tflgpu_core.validation._input_slot import Slot
 from tflgpu_core.validation._input_spec import InputSpec
 from tflgpu_kernels._formula import NDArray, Shape
 
 # A wide integer of unknown meaning may be an index, a size or a divisor. These values suit most of each.
 _SMALL = (1, 3)
+_MARGIN = 0.25  # Kept between a real divisor and zero, so that no quotient dwarfs the others.
 
 
 def make_inputs(plan: Plan, seed: int, specs: Sequence[InputSpec] = ()) -> list[NDArray]:
@@ -22,55 +28,137 @@ def make_inputs(plan: Plan, seed: int, specs: Sequence[InputSpec] = ()) -> list[
 
 
 def make_steps(plan: Plan, seed: int, count: int, specs: Sequence[InputSpec] = ()) -> list[list[NDArray]]:
-    """The inputs of `count` runs in a row. A larger count only adds steps."""
-    rng, subgraph = np.random.default_rng(seed), plan.subgraph
-    pairs = list(zip(subgraph.inputs, plan.input_shapes, strict=True))
+    """The inputs of `count` runs in a row. A larger count only adds steps; files that run out start again."""
+    rng, finder = np.random.default_rng(seed), LimitFinder(plan)
+    slots = _slots(plan.model, plan.subgraph, plan.input_shapes)
+    chosen = _assign(specs, slots)
+    streams: list[Iterator[NDArray]] = []
+    for position, slot in enumerate(slots):
+        spec = chosen.get(position, InputSpec())
+        if spec.files:
+            streams.append(itertools.cycle(_from_files(slot, spec)))
+        elif spec.range:
+            streams.append(_drawn(rng, slot, _asked_limits(slot, *spec.range)))
+        else:
+            streams.append(_drawn(rng, slot, _default_limits(slot, finder.limits(slot.tensor.index))))
+    return [[next(stream) for stream in streams] for _ in range(count)]
+
+
+def check_specs(
+    model: Model, subgraph: Subgraph, input_shapes: Mapping[str, Sequence[int]], specs: Sequence[InputSpec]
+) -> None:
+    """Raises what `make_steps` would, without planning the model and from the first item of each file."""
+    shapes = {
+        index: input_shapes[name]
+        for name, index in model.input_names(subgraph).items()
+        if name in input_shapes
+    }
+    bound = [tuple(shapes.get(index, subgraph.tensors[index].shape)) for index in subgraph.inputs]
+    slots = _slots(model, subgraph, bound)
+    for position, spec in _assign(specs, slots).items():
+        for path in spec.files:
+            next(read_items(path, slots[position], spec))
+        if spec.range and not spec.files:
+            _asked_limits(slots[position], *spec.range)
+
+
+def _slots(model: Model, subgraph: Subgraph, shapes: Sequence[Shape]) -> list[Slot]:
+    names: dict[int, list[str]] = {}
+    for name, index in model.input_names(subgraph).items():
+        names.setdefault(index, []).append(name)
+    pairs = zip(subgraph.inputs, shapes, strict=True)
     return [
-        [_draw(rng, subgraph, subgraph.tensors[index], tuple(shape)) for index, shape in pairs]
-        for _ in range(count)
+        Slot(subgraph.tensors[index], tuple(shape), tuple(names.get(index, ()))) for index, shape in pairs
     ]
 
 
-def _draw(rng: np.random.Generator, subgraph: Subgraph, tensor: Tensor, shape: Shape) -> NDArray:
-    if tensor.type not in DTYPES or tensor.type in PACKED_BITS:
-        raise UsageError(f"cannot make up values for input {tensor}, which is {tensor.type}")
-    dtype = DTYPES[tensor.type]
-    if dtype.kind == "f" and not _is_cast_to_integer(subgraph, tensor.index):
-        return np.asarray(rng.uniform(-1, 1, shape), dtype)
-    if dtype.kind == "c":
-        return np.asarray(rng.uniform(-1, 1, shape) + 1j * rng.uniform(-1, 1, shape), dtype)
-    if dtype.kind == "b":
-        low, high = 0, 1
-    elif rows := _table_extent(subgraph, tensor.index):
-        low, high = 0, min(rows - 1, np.iinfo(np.int32 if dtype.kind == "f" else dtype).max)
-    elif dtype.kind != "f" and dtype.itemsize <= 2:
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+def _assign(specs: Sequence[InputSpec], slots: Sequence[Slot]) -> dict[int, InputSpec]:
+    """By the input's position."""
+    chosen: dict[int, InputSpec] = {}
+    for spec in specs:
+        if spec.input is not None:
+            keys = [spec.input]
+        elif len(slots) == 1:
+            keys = [0]
+        elif spec.files and all(path.suffix.lower() == ".npz" for path in spec.files):
+            keys = [*array_names(spec.files[0])]
+        else:
+            keys = []
+        if not keys:
+            raise UsageError(f"say which input is meant, or give a .npz file that does: {_listed(slots)}")
+        for key in keys:
+            if (position := _position(key, slots)) in chosen:
+                raise UsageError(f"{slots[position]} is described twice")
+            chosen[position] = replace(spec, input=position)
+    return chosen
+
+
+def _position(key: str | int, slots: Sequence[Slot]) -> int:
+    for position, slot in enumerate(slots):
+        if key in slot.names:
+            return position
+    number = str(key).removeprefix("arr_")  # As `numpy.savez` names the arrays that have no name.
+    if number.isdecimal() and int(number) < len(slots):
+        return int(number)
+    raise UsageError(f"there is no input {key!r}: {_listed(slots)}")
+
+
+def _listed(slots: Sequence[Slot]) -> str:
+    each = (f"{position} ({' or '.join(map(repr, slot.names))})" for position, slot in enumerate(slots))
+    return f"the model's inputs are {', '.join(each) or 'none'}"
+
+
+def _from_files(slot: Slot, spec: InputSpec) -> Iterator[NDArray]:
+    for path in spec.files:
+        yield from read_items(path, slot, spec)
+
+
+def _asked_limits(slot: Slot, low: float, high: float) -> Limits:
+    least, most = slot.real_span
+    whole = slot.dtype.kind not in "fc" and not slot.is_quantized
+    # A grid seldom ends on a round number, so a range need only overlap it.
+    fits = low <= most and least <= high if slot.is_quantized else least <= low and high <= most
+    if not fits or (whole and math.ceil(low) > high):
+        kind = "whole numbers" if whole else "values"
+        raise UsageError(
+            f"{slot} holds {kind} from {least:g} to {most:g}, so its range cannot be {[low, high]}"
+        )
+    return Limits(low, high, whole=whole)
+
+
+def _default_limits(slot: Slot, needed: Limits) -> Limits:
+    """Finite limits: the usual ones for the dtype, as far as the readers allow."""
+    least, most = slot.real_span
+    is_real = slot.dtype.kind in "fc" or slot.is_quantized
+    if needed.whole or not is_real:
+        usual = (least, most) if not is_real and slot.dtype.itemsize <= 2 else _SMALL
+        low = max(needed.low, float(np.floor(needed.above)) + 1)
+        if needed.high < math.inf:
+            high = needed.high
+        else:
+            low = max(low, usual[0])
+            high = max(usual[1], low + 2)
+    elif slot.is_quantized:
+        low, high = max(least, needed.above + min(_MARGIN, (most - least) / 8)), most
     else:
-        low, high = _SMALL
-    return np.asarray(rng.integers(low, high, shape, endpoint=True), dtype)
+        low = max(-1, needed.above + _MARGIN)
+        high = max(1, low + 1 - _MARGIN)
+    high = min(max(high, least), most)
+    return replace(needed, low=min(max(low, least), high), high=high, whole=needed.whole or not is_real)
 
 
-def _is_cast_to_integer(subgraph: Subgraph, index: int) -> bool:
-    """Such a float is an index or a size, and a fraction would always become zero."""
-    casts = (op for op in subgraph.operators if op.name == "CAST" and index in op.inputs)
-    return any("INT" in subgraph.tensors[result].type for op in casts for result in op.outputs)
-
-
-def _table_extent(subgraph: Subgraph, index: int) -> int | None:
-    """The length of the shortest axis that the tensor indexes, if it is used as an index."""
-    aliases = {index}
-    extents: list[int] = []
-    for operator in subgraph.operators:
-        if operator.is_custom or aliases.isdisjoint(operator.inputs[:2]):
-            continue
-        if operator.name in REARRANGING and operator.inputs[0] in aliases:
-            aliases.update(operator.outputs)
-        elif len(operator.inputs) == 2:
-            first, second = (subgraph.tensors[operand] for operand in operator.inputs)
-            if operator.name == "EMBEDDING_LOOKUP" and first.index in aliases:
-                extents += second.shape[:1]
-            elif operator.name == "GATHER" and second.index in aliases:
-                extents += first.shape[getattr(operator.options, "axis", 0) :][:1] or (1,)
-            elif operator.name == "GATHER_ND" and second.index in aliases:
-                extents += first.shape[: (1, *second.shape)[-1]] or (1,)
-    return min(extents, default=None)
+def _drawn(rng: np.random.Generator, slot: Slot, limits: Limits) -> Iterator[NDArray]:
+    low, high, shape = limits.low, limits.high, slot.shape
+    while True:
+        if slot.is_quantized and not limits.whole and (low, high) == slot.real_span:
+            values = np.asarray(rng.integers(*slot.stored_span, shape, endpoint=True), slot.dtype)
+        elif limits.whole:
+            wide = np.uint64 if high >= 2**63 else np.int64
+            last = math.floor(high)
+            drawn = np.asarray(rng.integers(min(math.ceil(low), last), last, shape, wide, endpoint=True))
+            values = slot.from_real(drawn) if slot.is_quantized else drawn.astype(slot.dtype)
+        elif slot.dtype.kind == "c":
+            values = slot.from_real(rng.uniform(low, high, shape) + 1j * rng.uniform(low, high, shape))
+        else:
+            values = slot.from_real(rng.uniform(low, high, shape))
+        yield np.sort(values, axis=None).reshape(shape) if limits.ascending else values

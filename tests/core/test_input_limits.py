@@ -1,0 +1,167 @@
+"""Drawn inputs are valid for whatever reads them."""
+
+import numpy as np
+import pytest
+
+from tflgpu_core._errors import UsageError
+from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.runtime._interpreter import CpuRunner
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._input_spec import InputSpec
+from tflgpu_core.validation._inputs import make_inputs, make_steps
+
+N = 8
+
+
+def rows(m, indices, count=7):
+    return m.op("GATHER", m.random((count, 2)), indices, dtype="float32")
+
+
+def ids(m, dtype="int32", shape=(N,)):
+    return m.input(shape, dtype)
+
+
+def wrapped(m):
+    x = ids(m)
+    return rows(
+        m, m.op("SELECT", m.op("LESS", x, [0] * N, dtype="bool"), m.op("ADD", x, 7), x, dtype="int32")
+    )
+
+
+def loop(m, indices, limit):
+    """Sums `table[counter] + table[indices]` while `counter < limit`; the table has 6 rows."""
+    shapes = [((), "int32"), ((), "int32"), ((N,), "int32"), ((N, 2), "float32")]
+    condition, body = m.subgraph(), m.subgraph()
+    counter, end, *_ = (condition.input(*each) for each in shapes)
+    condition.finish(condition.op("LESS", counter, end, dtype="bool"))
+    counter, end, carried, total = (body.input(*each) for each in shapes)
+    both = body.op("ADD", rows(body, counter, 6), rows(body, carried, 6))
+    body.finish(body.op("ADD", counter, 1), end, carried, body.op("ADD", total, both, shape=(N, 2)))
+    operands, outputs = [0, limit, indices, np.zeros((N, 2))], [m.tensor(*each) for each in shapes]
+    return m.op("WHILE", *operands, outputs=outputs, cond_subgraph_index=1, body_subgraph_index=2)[-1]
+
+
+def branches(m):
+    for count in (9, 5):
+        branch = m.subgraph()
+        branch.finish(rows(branch, ids(branch), count))
+    return m.op("IF", [False], ids(m), dtype="float32", then_subgraph_index=1, else_subgraph_index=2)
+
+
+WHOLE = {
+    "through a reshape and a cast": (
+        lambda m: rows(m, m.op("CAST", m.op("RESHAPE", ids(m, "float32"), [2, 4]), dtype="int32")),
+        0,
+        6,
+    ),
+    "through a slice and a join": (
+        lambda m: rows(m, m.op("PACK", *m.op("SPLIT", 0, ids(m), outputs=2, num_splits=2), values_count=2)),
+        0,
+        6,
+    ),
+    "with an offset": (lambda m: rows(m, m.op("SUB", ids(m), 10)), 10, 16),
+    "with a stride": (lambda m: rows(m, m.op("ADD", m.op("MUL", ids(m), 2), [0, 1] * 4)), 0, 2),
+    "wrapped if negative": (wrapped, 0, 6),
+    "a narrow index": (lambda m: rows(m, m.op("CAST", ids(m, "uint8"), dtype="int32"), 5), 0, 4),
+    "into a loop's body": (lambda m: loop(m, ids(m), 2), 0, 5),
+    "a trip count": (lambda m: loop(m, [0] * N, ids(m, shape=())), 1, 6),
+    "into both branches": (branches, 0, 4),
+    "one-hot": (lambda m: m.op("ONE_HOT", ids(m), 9, 1.0, 0.0, dtype="float32", axis=-1), 0, 8),
+    "scatter": (
+        lambda m: m.op("SCATTER_ND", ids(m, shape=(N, 1)), m.random((N,)), [2], dtype="float32"),
+        0,
+        1,
+    ),
+    "a slice's start": (lambda m: m.op("SLICE", m.random((9,)), ids(m, shape=(1,)), [4]), 0, 5),
+    "an axis": (lambda m: m.op("SUM", m.random((2, 3)), ids(m, shape=(1,))), 0, 1),
+    "sequence lengths": (lambda m: m.op("REVERSE_SEQUENCE", m.random((N, 5)), ids(m), seq_dim=1), 1, 5),
+    "lengths for a mask": (lambda m: m.op("LESS", list(range(9)), ids(m, shape=(N, 1)), dtype="bool"), 1, 9),
+    "a divisor": (lambda m: m.op("FLOOR_DIV", m.random((N,), "int8"), ids(m, "int8")), 1, 127),
+    "an index that also divides": (
+        lambda m: m.op("ADD", m.op("DIV", 9, x := ids(m)), m.op("GATHER", [4] * 5, x)),
+        1,
+        4,
+    ),
+}
+
+
+def draw(content, count=200, specs=()):
+    return make_steps(make_plan(read_model(content)), 0, count, specs)
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_whole_numbers_fill_their_valid_range(m, name):
+    build, low, high = WHOLE[name]
+    content = m.build(build(m))
+    steps = draw(content)
+    assert np.array_equal(np.unique(steps), range(low, high + 1))
+    runner = CpuRunner(content, "builtin", 1)
+    for inputs in steps[:20]:
+        runner.run(inputs)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda m, x: m.op("DIV", 1.0, m.op("RESHAPE", x, [2, 4])),
+        lambda m, x: m.op("LOG", m.op("SUB", x, 5.0)),
+        lambda m, x: m.op("RSQRT", m.op("MUL", x, 2.0)),
+        lambda m, x: m.op("POW", x, 0.5),
+    ],
+)
+def test_reals_stay_clear_of_poles(m, build):
+    content = m.build(build(m, m.input((N,))))
+    runner = CpuRunner(content, "builtin", 1)
+    results = np.array([runner.run(inputs) for inputs in draw(content)])
+    assert np.abs(results).max() <= 4 and results.std() > 0.1
+
+
+def test_a_square_keeps_negative_inputs(m):
+    assert np.min(draw(m.build(m.op("POW", m.input((N,)), 2.0)))) < -0.9
+
+
+def test_a_quantised_divisor_is_above_its_zero_point(m):
+    x = m.input((N,), "uint8", quant=(0.05, 100))
+    steps = draw(m.build(m.op("DIV", x, x)))
+    assert 100 < np.min(steps) < 110 and np.max(steps) == 255
+
+
+def test_segment_ids_ascend(m):
+    steps = np.array(draw(m.build(m.op("SEGMENT_SUM", m.random((N, 2)), ids(m)))))
+    assert np.diff(steps).min() == 0 == steps.min() and steps.max() > 1
+
+
+def test_steps_differ_and_more_of_them_change_no_earlier_one(m):
+    content = m.build(m.op("ADD", m.input((N,)), m.input((N,))))
+    steps = np.array(draw(content, 5))
+    assert np.unique(steps).size == steps.size and np.array_equal(draw(content, 2), steps[:2])
+    assert np.array_equal(make_inputs(make_plan(read_model(content)), 0), steps[0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quant", "asked", "stored"),
+    [
+        ("float32", None, (10, 20), (10, 20)),
+        ("int64", None, (-2.5, 2), (-2, 2)),
+        ("bool", None, (1, 1), (1, 1)),
+        ("int8", (0.5, 3), (-1, 2), (1, 7)),
+        ("uint8", (1 / 128, 128), (0, 1), (128, 255)),
+    ],
+)
+def test_a_range_is_in_real_values(m, dtype, quant, asked, stored):
+    values = np.array(draw(m.build(m.input((N,), dtype, quant=quant)), specs=[InputSpec(range=asked)]))
+    assert values.dtype == dtype and (round(float(values.min())), round(float(values.max()))) == stored
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quant", "asked"),
+    [
+        ("uint8", None, (-1, 1)),
+        ("int32", None, (0.2, 0.8)),
+        ("float16", None, (0, 1e6)),
+        ("int8", (0.1, 0), (50, 60)),
+    ],
+)
+def test_a_range_that_the_input_cannot_hold_is_refused(m, dtype, quant, asked):
+    with pytest.raises(UsageError, match=r"'x'.* holds .* so its range cannot be"):
+        draw(m.build(m.input((N,), dtype, quant=quant, name="x")), specs=[InputSpec("x", range=asked)])

@@ -1,0 +1,249 @@
+"""Finds the values that an input may take, by following it to the ops that are particular about them."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tflgpu_core.planning._plan import Plan
+from tflgpu_core.tflite._constants import constant_data
+from tflgpu_core.tflite._model import ABSENT, DTYPES, Operator, Subgraph
+from tflgpu_kernels._formula import NDArray, Shape
+
+# The operands whose values an op hands on as they are.
+_HANDED_ON = {
+    name: positions
+    for names, positions in (
+        ("RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE CAST QUANTIZE DEQUANTIZE ABS FLOOR CEIL ROUND", slice(1)),
+        ("SLICE STRIDED_SLICE UNPACK SPLIT_V GATHER GATHER_ND TILE BROADCAST_TO PAD PADV2", slice(1)),
+        ("MIRROR_PAD REVERSE_V2 REVERSE_SEQUENCE REDUCE_MAX REDUCE_MIN FLOOR_MOD", slice(1)),
+        ("SPLIT FILL EMBEDDING_LOOKUP SELECT SELECT_V2", slice(1, None)),
+        ("CONCATENATION PACK MINIMUM MAXIMUM", slice(None)),
+    )
+    for name in names.split()
+}
+_POSITIVE = {
+    ("DIV", 1),
+    ("FLOOR_DIV", 1),
+    ("FLOOR_MOD", 1),
+    ("POW", 0),
+    ("LOG", 0),
+    ("SQRT", 0),
+    ("RSQRT", 0),
+}
+_COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+_TAKING_AN_AXIS = ("MEAN", "SUM", "ARG_MAX", "ARG_MIN", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
+
+
+@dataclass(frozen=True)
+class Limits:
+    low: float = -math.inf
+    high: float = math.inf
+    above: float = -math.inf  # Unlike `low`, not itself allowed: a divisor's zero.
+    whole: bool = False
+    ascending: bool = False
+
+    def narrowed(self, other: Limits) -> Limits:
+        """Both limits, or only these if no value meets both."""
+        both = Limits(
+            max(self.low, other.low),
+            min(self.high, other.high),
+            max(self.above, other.above),
+            self.whole or other.whole,
+            self.ascending or other.ascending,
+        )
+        return both if both.low <= both.high and both.above < both.high else self
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """A tensor whose elements are `factor * input + offset`, for offsets from `least` to `most`."""
+
+    graph: Subgraph
+    index: int
+    factor: float = 1
+    least: float = 0
+    most: float = 0
+
+    @property
+    def is_exact(self) -> bool:
+        return (self.factor, self.least, self.most) == (1, 0, 0)
+
+    def traced_back(self, limits: Limits) -> Limits:
+        low, above = ((value - self.least) / self.factor for value in (limits.low, limits.above))
+        return replace(limits, low=low, above=above, high=(limits.high - self.most) / self.factor)
+
+
+class LimitFinder:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._readers: dict[tuple[int, int], list[tuple[Operator, int]]] = {}
+        self._results: dict[tuple[int, int], list[tuple[Subgraph, int]]] = {}  # Where a callee's outputs go.
+        for graph in plan.model.subgraphs:
+            for op in graph.operators:
+                for position, index in enumerate(() if op.is_custom else op.inputs):
+                    self._readers.setdefault((graph.index, index), []).append((op, position))
+                for callee in self._callees(op)[op.name == "WHILE" :]:
+                    for inner, outer in zip(callee.outputs, op.outputs, strict=False):
+                        self._results.setdefault((callee.index, inner), []).append((graph, outer))
+
+    def limits(self, index: int) -> Limits:
+        """Of an input of the plan's subgraph. Where its readers disagree, the nearest have their way."""
+        return self._trace(_Copy(self._plan.subgraph, index), into_counters=True)
+
+    def _trace(self, start: _Copy, into_counters: bool) -> Limits:
+        found, hints = Limits(), list[Limits]()
+        queue, seen = deque([start]), set[tuple[int, int]]()
+        while queue:
+            copy = queue.popleft()
+            if (key := (copy.graph.index, copy.index)) in seen:
+                continue
+            seen.add(key)
+            queue += (replace(copy, graph=graph, index=index) for graph, index in self._results.get(key, ()))
+            for op, position in self._readers.get(key, ()):
+                found = found.narrowed(copy.traced_back(self._demand(copy, op, position)))
+                if op.name == "WHILE" and into_counters:
+                    found = found.narrowed(copy.traced_back(self._trip_count(op, position)))
+                if hint := self._hint(copy.graph, op, position):
+                    hints.append(copy.traced_back(hint))
+                queue += self._onward(copy, op, position)
+        return found.narrowed(hints[0]) if hints and found.high == math.inf else found
+
+    def _onward(self, copy: _Copy, op: Operator, position: int) -> Iterator[_Copy]:
+        operand = position - (op.name == "IF")
+        for callee in self._callees(op):
+            if 0 <= operand < len(callee.inputs):
+                yield replace(copy, graph=callee, index=callee.inputs[operand])
+        if op.name == "WHILE":
+            yield from (replace(copy, index=index) for index in op.outputs[position : position + 1])
+        elif op.name in _HANDED_ON:
+            # `select(i < 0, i + n, i)` wraps negative indices; its first branch says nothing of the others.
+            wraps = op.name.startswith("SELECT") and not copy.is_exact
+            if position in range(len(op.inputs))[_HANDED_ON[op.name]] and not wraps:
+                yield from (replace(copy, index=index) for index in op.outputs)
+        elif op.name in ("ADD", "SUB", "MUL") and len(op.inputs) == 2:
+            other = _values(copy.graph, op.inputs[1 - position])
+            if other is None or (op.name, position) == ("SUB", 1):
+                return
+            other = -other if op.name == "SUB" else other
+            least, most = float(other.min()), float(other.max())
+            for index in op.outputs:
+                if op.name != "MUL":
+                    yield _Copy(copy.graph, index, copy.factor, copy.least + least, copy.most + most)
+                elif least == most and 1e-30 < copy.factor * most < 1e30:
+                    yield _Copy(copy.graph, index, copy.factor * most, copy.least * most, copy.most * most)
+
+    def _demand(self, copy: _Copy, op: Operator, position: int) -> Limits:
+        """What the op needs of this operand."""
+        graph = copy.graph
+        if (op.name, position) in _POSITIVE:
+            exponent = _values(graph, op.inputs[-1]) if op.name == "POW" else None
+            is_a_product = exponent is not None and not (exponent % 1).any() and exponent.min() >= 0
+            return Limits() if is_a_product else Limits(above=0)
+        if op.name == "CAST":  # A fraction would always become zero.
+            to_integer = any("INT" in graph.tensors[index].type for index in op.outputs)
+            return Limits(whole=to_integer and copy.is_exact)
+        if (op.name, position) == ("SEGMENT_SUM", 1):
+            return Limits(0, max(math.prod(self._shape(graph, op, 1)) // 2, 1), whole=True, ascending=True)
+        counts = self._choices(graph, op, position)
+        if not counts:
+            return Limits()
+        first = int(op.name in ("REVERSE_SEQUENCE", "TOPK_V2"))  # These take a length, not a position.
+        return Limits(first, first + min(counts) - 1, whole=True)
+
+    def _choices(self, graph: Subgraph, op: Operator, position: int) -> Shape:
+        """How many values are valid, for each axis that the operand addresses."""
+        data, second = self._shape(graph, op, 0), self._shape(graph, op, 1)
+        match op.name, position:
+            case "GATHER", 1:
+                return data[getattr(op.options, "axis", 0) :][:1] or (1,)
+            case "GATHER_ND", 1:
+                return data[: (1, *second)[-1]] or (1,)
+            case "EMBEDDING_LOOKUP", 0:
+                return second[:1]
+            case "REVERSE_SEQUENCE", 1:
+                return data[getattr(op.options, "seqDim", 0) :][:1]
+            case "TOPK_V2", 1:
+                return data[-1:]
+            case ("ONE_HOT" | "SPARSE_TO_DENSE", 0):
+                return _sizes(graph, op, 1)
+            case "SCATTER_ND", 0:
+                return _sizes(graph, op, 2)[: (1, *data)[-1]]
+            case name, 1 if name.startswith("UNSORTED_SEGMENT_"):
+                return _sizes(graph, op, 2)
+            case name, 1 if name in _TAKING_AN_AXIS:
+                return (max(len(data), 1),)
+            case "SLICE", 1:
+                return tuple(
+                    n - max(size, 1) + 1 for n, size in zip(data, _sizes(graph, op, 2), strict=False)
+                )
+            case "RIGHT_SHIFT", 1:
+                return (8,)
+        return ()
+
+    def _hint(self, graph: Subgraph, op: Operator, position: int) -> Limits | None:
+        """The values that make a difference to an op that takes any."""
+        if (op.name, position) == ("DYNAMIC_UPDATE_SLICE", 2):
+            pairs = zip(self._shape(graph, op, 0), self._shape(graph, op, 1), strict=False)
+            return Limits(0, max((whole - part for whole, part in pairs), default=0), whole=True)
+        if op.name in _COMPARISONS and len(op.inputs) == 2:  # With 0, 1, 2, … it masks a sequence's end.
+            ramp = _values(graph, op.inputs[1 - position])
+            if ramp is not None and (steps := np.unique(ramp)).size > 2:
+                return Limits(1, steps.size, whole=True) if (steps == range(steps.size)).all() else None
+        return None
+
+    def _trip_count(self, loop: Operator, position: int) -> Limits:
+        """In `while counter < operand`, the operand may go as far as the body lets the counter."""
+        if len(callees := self._callees(loop)) != 2:
+            return Limits()
+        condition, body = callees
+        counters = dict(zip(condition.inputs, body.inputs, strict=False))
+        for op in condition.operators:
+            pair = {"LESS": op.inputs, "GREATER": op.inputs[::-1]}.get(op.name, ())
+            if (
+                len(pair) == 2
+                and pair[0] in counters
+                and pair[1:] == condition.inputs[position : position + 1]
+            ):
+                last = self._trace(_Copy(body, counters[pair[0]]), into_counters=False).high
+                if last < math.inf:
+                    return Limits(1, last + 1, whole=True)
+        return Limits()
+
+    def _callees(self, op: Operator) -> list[Subgraph]:
+        fields = {
+            "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
+            "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
+            "STABLEHLO_COMPOSITE": ("decompositionSubgraphIndex",),
+        }.get(op.name, ())
+        subgraphs, numbers = self._plan.model.subgraphs, (getattr(op.options, name, -1) for name in fields)
+        return [subgraphs[number] for number in numbers if 0 <= number < len(subgraphs)]
+
+    def _shape(self, graph: Subgraph, op: Operator, position: int) -> Shape:
+        if (index := _operand(op, position)) == ABSENT:
+            return ()
+        return self._plan.scope.shape(index) if graph is self._plan.subgraph else graph.tensors[index].shape
+
+
+def _operand(op: Operator, position: int) -> int:
+    return op.inputs[position] if position < len(op.inputs) else ABSENT
+
+
+def _sizes(graph: Subgraph, op: Operator, position: int) -> Shape:
+    values = _values(graph, _operand(op, position))
+    return () if values is None else tuple(map(int, values.ravel()))
+
+
+def _values(graph: Subgraph, index: int) -> NDArray | None:
+    """Those of a plain constant that has some, and only finite ones."""
+    if index == ABSENT:
+        return None
+    tensor = graph.tensors[index]
+    if tensor.raw is None or tensor.quantization or tensor.type not in DTYPES or "COMPLEX" in tensor.type:
+        return None
+    values = constant_data(tensor).astype(np.float64)
+    return values if values.size and np.isfinite(values).all() else None
