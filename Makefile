@@ -3,9 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+TFLITE_VENV ?= $(VENV)/tflite-runtime
+EXTRAS ?= dev
 DRIVER := apt-get update && apt-get install -y pocl-opencl-icd
 
-.PHONY: run test test-slow lint device
+.PHONY: run test test-slow test-tflite-runtime lint device
 
 run: device
 	$(BIN)/tflgpu run --out results $(ARGS)
@@ -15,6 +17,12 @@ test: device
 
 test-slow: device
 	$(BIN)/pytest -m slow $(ARGS)
+
+# That package needs Python 3.11 and NumPy 1, so it gets an environment of its own.
+test-tflite-runtime:
+	$(MAKE) device VENV=$(TFLITE_VENV) EXTRAS=dev,tflite-runtime
+	$(TFLITE_VENV)/bin/python -c 'import tflite_runtime.interpreter'
+	$(TFLITE_VENV)/bin/pytest -m '' -k tflite_runtime $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -35,5 +43,5 @@ device: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tflgpu needs Python 3.11 or newer: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[$(EXTRAS)]'
 	touch $@

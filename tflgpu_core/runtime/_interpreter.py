@@ -1,41 +1,62 @@
-"""Runs a model in LiteRT's CPU interpreter."""
+"""Runs a model in a CPU interpreter: LiteRT's, or that of its predecessor, the `tflite-runtime` package."""
 
 from __future__ import annotations
 
+import importlib
+import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+import numpy as np
+from ai_edge_litert import interpreter as litert
 
 from tflgpu_core._errors import InterpreterError, UsageError
+from tflgpu_core.runtime._options import check_choice
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_kernels._formula import NDArray
 
-_RESOLVERS = {
-    "xnnpack": OpResolverType.AUTO,
-    "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    "builtin_ref": OpResolverType.BUILTIN_REF,
-}
+_RESOLVERS = {"xnnpack": "AUTO", "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES", "builtin_ref": "BUILTIN_REF"}
 KERNEL_SETS = tuple(_RESOLVERS)
+# The kernel sets of each package, the fastest first.
+REFERENCES = {
+    "litert": KERNEL_SETS,
+    "tflite-runtime": tuple(f"tflite-runtime:{name}" for name in KERNEL_SETS),
+}
+
+
+def kernel_sets_of(reference: str) -> tuple[str, ...]:
+    """Checks that the package can be used, without loading its native code."""
+    check_choice("reference", reference, REFERENCES)
+    if reference == "tflite-runtime":
+        install = "on Linux with Python 3.11, run: pip install 'tflgpu[tflite-runtime]'"
+        if importlib.util.find_spec("tflite_runtime") is None:
+            raise UsageError(f"the package tflite-runtime is not installed; {install}")
+        if not np.__version__.startswith("1."):
+            raise UsageError(f"tflite-runtime needs NumPy 1, not {np.__version__}; {install}")
+    return REFERENCES[reference]
 
 
 class CpuRunner:
     """Takes and gives arrays in the file's order, as a compiled model does."""
 
     def __init__(self, content: bytes, kernel_set: str, threads: int, signature: str | None = None) -> None:
-        if kernel_set not in _RESOLVERS:
+        reference = next((name for name, sets in REFERENCES.items() if kernel_set in sets), None)
+        if reference is None:
             raise UsageError(f"there is no kernel set {kernel_set!r}; choose from {', '.join(KERNEL_SETS)}")
-        self._kernel_set, content = kernel_set, bytes(content)
+        kernel_sets_of(reference)
+        kernels, content = kernel_set.rpartition(":")[2], bytes(content)
+        api = litert if reference == "litert" else importlib.import_module("tflite_runtime.interpreter")
+        self._name = f"{'LiteRT' if api is litert else reference} ({kernels})"
         model = read_model(content)
         self._subgraph = model.entry(signature)
         self._shapes: list[tuple[int, ...]] | None = None
         self._signature: Any = None
         with self._translating_errors():
-            self._interpreter = Interpreter(
+            self._interpreter = api.Interpreter(
                 model_content=content,
                 num_threads=threads,
-                experimental_op_resolver_type=_RESOLVERS[kernel_set],
+                experimental_op_resolver_type=api.OpResolverType[_RESOLVERS[kernels]],
             )
             if signature is not None and self._subgraph.index:
                 self._signature = self._interpreter.get_signature_runner(signature)
@@ -71,4 +92,4 @@ class CpuRunner:
             yield
         except (RuntimeError, ValueError) as error:
             cause = " ".join(str(error).split()).split(" See instructions")[0][:300] or "it gave no reason"
-            raise InterpreterError(f"LiteRT ({self._kernel_set}) cannot run the model: {cause}") from error
+            raise InterpreterError(f"{self._name} cannot run the model: {cause}") from error

@@ -128,8 +128,8 @@ class GraphBuilder:
     def op(self, name: str, *inputs: Any, version: int = 1, **keywords: Any) -> Any:
         """Adds a builtin op and returns its output, or a list if `outputs` is given as a count or as tensors.
 
-        An input is a tensor, None if it is left out, or the values of a constant. `shape`, `dtype` and `quant`
-        describe the output; the last two are by default the first input's. Other keywords are options, by
+        An input is a tensor, None if it is left out, or the values of a constant. `shape`, `dtype` and
+        `quant` describe the output; the last two default to the first input's. Other keywords are options, by
         their names in the schema and with enums as strings; strides and the depth multiplier default to 1.
         """
         code = self._code(getattr(schema.BuiltinOperator, name), None, version)
@@ -209,7 +209,7 @@ def _options(op: str, values: dict[str, Any]) -> dict[str, Any]:
     for attribute in set(_ONE_BY_DEFAULT) & set(vars(options)):
         setattr(options, attribute, 1)
     for key, value in values.items():
-        attribute = attributes.get(key.replace("_", "").lower())
+        attribute = attributes.get(key.replace("_", "").lower(), "")
         assert attribute, f"{table} has no {key}; it has {', '.join(vars(options))}"
         enum = next((enum for ending, enum in _ENUMS.items() if key.endswith(ending)), None)
         setattr(

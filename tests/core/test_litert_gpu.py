@@ -1,0 +1,94 @@
+"""Google's GPU accelerator as a runner. It only ever runs in a child process."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from adapter import adapter_or_skip
+from tflgpu_core._errors import DeviceError, InterpreterError, UsageError
+from tflgpu_core.runtime._litert_adapter import find_adapter
+from tflgpu_core.tflite._synthetic import recurrent_model
+
+
+def _load_and_run(content, inputs, options):
+    from tflgpu_core.runtime._litert_gpu import LiteRtGpuRunner
+
+    runner = LiteRtGpuRunner(content, **options)
+    facts = {name: value for name, value in vars(runner).items() if not name.startswith("_")}
+    return SimpleNamespace(outputs=runner.run(inputs), **facts)
+
+
+@pytest.fixture(scope="module")
+def peer():
+    adapter_or_skip()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        yield lambda content, *inputs, **options: child.submit(
+            _load_and_run, content, inputs, options
+        ).result(120)
+
+
+def ramp(*shape, dtype=np.float32):
+    return np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Vulkan's drivers can be hidden")
+def test_a_missing_adapter_is_one_clear_error(monkeypatch, tmp_path):
+    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.setenv(name, str(tmp_path / "none.json"))
+    with pytest.raises(DeviceError, match=r"no working adapter: .*No adapters found"):
+        find_adapter()
+
+
+def test_arrays_are_in_the_order_of_the_file_not_of_the_signature(peer, m):
+    m.finish(m.op("ABS", m.input((1,)), shape=(1,)), signature="other")
+    g = m.subgraph()
+    x, y = g.input((1, 4), name="same"), g.input((1, 4), name="same")
+    g.finish(g.op("SUB", x, y, shape=(1, 4)), g.op("MUL", x, y, shape=(1, 4)), signature="wanted")
+    m.model.signatureDefs[1].inputs.reverse()
+    m.model.signatureDefs[1].outputs.reverse()
+    ran = peer(m.build(), ramp(1, 4), 3 * ramp(1, 4), signature="wanted")
+    assert np.array_equal(ran.outputs, [-2 * ramp(1, 4), 3 * ramp(1, 4) ** 2])
+    assert ran.fully_accelerated and not ran.refusals and ran.load_ms > 0 and ran.adapter == adapter_or_skip()
+
+
+@pytest.mark.parametrize(("dtype", "quant"), [("float32", None), ("int8", (0.5, 0)), ("int16", (0.5, 0))])
+def test_shapes_are_bound_and_dtypes_kept(peer, m, dtype, quant):
+    x = m.input((-1, 4), dtype, quant=quant)
+    content, values = m.build(m.op("ADD", x, x, shape=(1, 4))), ramp(3, 4, dtype=dtype)
+    (doubled,) = peer(content, values, input_shapes=[(3, 4)]).outputs
+    assert doubled.dtype == dtype and np.array_equal(doubled, 2 * values)
+    with pytest.raises(UsageError, match=r"\[1, 4\], not .*\[3, 4\]"):
+        peer(content, values)
+
+
+def test_fp16_rounds_and_fp32_does_not(peer, m):
+    x = m.input((1, 4))
+    content, values = m.build(m.op("ADD", x, x, shape=(1, 4))), ramp(1, 4) + 1.0001
+    assert np.array_equal(peer(content, values).outputs[0], 2 * values)
+    assert 0 < np.abs(peer(content, values, precision="fp16").outputs[0] - 2 * values).max() < 0.01
+
+
+def test_what_xnnpack_takes_over_is_not_accelerated(peer, m):
+    x = m.input((2,) * 6)
+    content = m.build(m.op("ADD", x, x, shape=x.shape))
+    for _ in range(2):  # LiteRT says some things only once in a process.
+        ran = peer(content, ramp(*x.shape))
+        assert not ran.fully_accelerated and [why.split(":")[0] for why in ran.refusals] == ["ADD"]
+        assert np.array_equal(ran.outputs[0], 2 * ramp(*x.shape))
+
+
+def test_a_refusal_names_its_cause(peer):
+    with pytest.raises(InterpreterError, match="cannot load the model: Variable tensors"):
+        peer(recurrent_model("lstm", steps=2, batch=1, inputs=4, cells=4))
+
+
+def test_it_pads_the_leading_axis_of_three_wrongly(peer, m):
+    """If this fails, LiteRT has mended the fault."""
+    paddings, x = [[0, 4], [0, 0], [0, 0]], ramp(16, 32, 8)
+    ran = peer(m.build(m.op("PAD", m.input(x.shape), paddings, shape=(20, 32, 8))), x)
+    assert ran.fully_accelerated and ran.outputs[0].shape == (20, 32, 8)
+    assert not np.array_equal(ran.outputs[0], np.pad(x, paddings))
