@@ -1,10 +1,15 @@
 import hashlib
+import pickle
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tflgpu_core._errors import UsageError
+from tflgpu_core.tflite._synthetic import recurrent_model
+from tflgpu_core.validation._input_spec import InputSpec
+from tflgpu_core.validation._tolerances import ToleranceOverride
 from tflgpu_flows._job import Entry
 from tflgpu_flows._zoo import load_zoo, starter_zoo
 from tflgpu_flows._zoo_file import read_zoo_file
@@ -36,6 +41,21 @@ def test_paths_are_relative_to_a_file_that_windows_may_have_saved(tmp_path):
         (MODEL + 'wheel = "w"', r"\[wheels\] lacks"),
         (WHEEL + MODEL + 'wheel = "w"', "needs a sha256"),
         (WHEEL.replace("toy==1.0", "--pre") + MODEL, "requirement"),
+        ('[[models]]\nname = "n"', "either path or synthetic"),
+        ('[[models]]\nsynthetic.cell = "rnn"', "synthetic: there is no cell 'rnn'; choose from lstm, gru"),
+        ('[[models]]\nsynthetic = { cell = "gru", cells = 0 }', "at least 1"),
+        ('[[models]]\nsynthetic = { cell = "gru", cells = 99999 }', "over 1 GiB"),
+        (MODEL + "inputs.x.range = [1, 0]", r"inputs.x: a range is \[lowest, highest\]"),
+        (MODEL + "input.range = [0, inf]", r"input.range\[1\].*finite"),
+        (MODEL + "input.mean = 3", "input: mean does not apply to drawn inputs"),
+        (MODEL + 'input = "x.pkl"', r"ends in one of \.npy"),
+        (MODEL + 'input = { file = "x.npy", range = [0, 1] }', "range does not apply to arrays"),
+        (MODEL + 'input = { file = "x.png", range = [0, 1], std = 2 }', "either range, or mean and std"),
+        (MODEL + 'input = { file = "x.png", std = [1, 0, 1] }', "std must not be 0"),
+        (MODEL + 'input = { file = "x.png", resize = "fit" }', "choose from stretch, crop, pad"),
+        (MODEL + "tolerances = [{ output = 1 }]", r"tolerances\[0\]: .*needs relative or absolute"),
+        (MODEL + "tolerances = [{ relative = -1 }]", r"tolerances\[0\].relative"),
+        (MODEL + 'tolerances = [{ relative = 1, precision = "half" }]', "no precision 'half'"),
         ((MODEL + 'name = "n"\n') * 2, "two models are named 'n'"),
     ],
 )
@@ -70,8 +90,52 @@ def test_a_folder_without_models_is_refused(tmp_path):
 
 def test_the_starter_zoo_pins_its_14_models():
     zoo = read_zoo_file(starter_zoo())
-    assert len({Path(model.path).stem for model in zoo.models}) == 14
-    assert len({model.sha256 for model in zoo.models}) == 14
+    downloaded = [model for model in zoo.models if not model.synthetic]
+    assert len({Path(model.path).stem for model in downloaded}) == 14
+    assert len({model.sha256 for model in downloaded}) == 14
+    assert [model.name for model in zoo.models if model.synthetic] == ["synthetic_lstm", "synthetic_gru"]
+
+
+def test_a_synthetic_model_is_generated_into_the_cache_and_repaired(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    text = '[[models]]\nsynthetic = { cell = "gru", steps = 3, cells = 5 }'
+    (entry,) = load(tmp_path, text).entries
+    assert entry.name == "synthetic_gru" and entry.path.is_relative_to(tmp_path / "cache")
+    entry.path.write_bytes(b"damaged")
+    assert load(tmp_path, text).entries == (entry,)
+    assert entry.path.read_bytes() == recurrent_model("gru", steps=3, batch=1, inputs=16, cells=5)
+
+
+def test_inputs_tolerances_and_fp32_ops_reach_the_entry(tmp_path, m):
+    (tmp_path / "a.tflite").write_bytes(
+        m.build(m.op("ADD", m.input((2,), name="x"), m.input((2,), name="y")))
+    )
+    np.save(tmp_path / "y.npy", [1, 2])
+    text = f"""{MODEL}
+        inputs = {{ x.range = [0, 9], 1 = "y.npy" }}
+        tolerances = [{{ relative = 0.5 }}, {{ output = 0, precision = "fp16", absolute = 1 }}]
+        keep_fp32 = ["ADD", 0]
+    """
+    (entry,) = load(tmp_path, text).entries
+    assert entry.inputs == (InputSpec("x", range=(0, 9)), InputSpec("1", (tmp_path / "y.npy",)))
+    assert entry.tolerances == (ToleranceOverride(0.5), ToleranceOverride(None, 1, 0, "fp16"))
+    assert entry.keep_fp32 == ("ADD", 0) and pickle.loads(pickle.dumps(entry)) == entry
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("inputs.imgae.range = [0, 1]", r"there is no input 'imgae': the model's inputs are 0 \('image'\)"),
+        ('input = "cat.png"', "cat.png.*no such file"),
+        ('input = "x.npy"', r"its shape is \[1, 4, 4, 3\], but the input's is \[1, 8, 8, 3\]"),
+    ],
+)
+def test_inputs_that_do_not_fit_the_model_stop_the_run(tmp_path, small_model, text, cause):
+    (tmp_path / "a.tflite").write_bytes(small_model)
+    np.save(tmp_path / "x.npy", np.zeros((1, 4, 4, 3)))
+    with pytest.raises(UsageError, match=rf"zoo.toml: models\[0\]: .*{cause}"):
+        load(tmp_path, MODEL + text)
+    assert load(tmp_path, MODEL + 'input = "x.npy"\ninput_shapes.image = [1, 4, 4, 3]').entries
 
 
 @pytest.fixture
