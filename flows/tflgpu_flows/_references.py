@@ -7,8 +7,8 @@ from tflgpu_core._errors import TflgpuError
 from tflgpu_core.planning._plan import Plan, make_plan
 from tflgpu_core.runtime._interpreter import KERNEL_SETS
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import Reference, run_reference
+from tflgpu_core.validation._inputs import make_steps
+from tflgpu_core.validation._reference import Reference, run_reference, step_count
 from tflgpu_flows._job import Job, JobEndedError, explain
 from tflgpu_flows._worker import Worker
 
@@ -25,7 +25,8 @@ class _Interpreter:
 
     def run(self, kernel_set: str) -> Reference:
         try:
-            return run_reference(self._plan, make_inputs(self._plan, self._job.seed), kernel_set)
+            steps = make_steps(self._plan, self._job.seed, step_count(self._plan), self._job.entry.inputs)
+            return run_reference(self._plan, steps, kernel_set)
         except TflgpuError as error:
             raise JobEndedError("no_reference", explain(error)) from error
 

@@ -10,16 +10,15 @@ from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.planning._plan import Plan, make_plan
 from tflgpu_core.planning._transform import Transformed, transform
 from tflgpu_core.runtime._compiled import CompiledModel, describe_compiled, profile_kernels
-from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.runtime._timing import Timing, time_alternating
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import Reference
-from tflgpu_core.validation._verdict import validate
+from tflgpu_core.validation._inputs import make_steps
+from tflgpu_core.validation._reference import Reference, step_count, timed_cpu_runner
+from tflgpu_core.validation._verdict import tolerances_for, validate
 from tflgpu_flows._job import Job, Row
+from tflgpu_kernels._formula import NDArray
 
 _PROFILE_REPEATS = 5
-_OUTPUT_ROLES = ("output", "pre_activation")
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class Stages:
         if sha256 not in (None, found):
             raise InvalidModelError(f"the file's sha256 is {found}, but {sha256} was expected")
         self._plan = plan = make_plan(model, **self._job.plan_options)
+        tolerances_for(plan, self._job.precision, entry.tolerances)  # An unknown output ends the job early.
         columns = {
             "sha256": found,
             "file_bytes": len(model.content),
@@ -96,6 +96,7 @@ class Stages:
             "unique_kernels": info.unique_kernels,
             "activation_bytes": info.activation_bytes,
             "constant_bytes": info.constant_bytes,
+            "arithmetic": info.arithmetic,
         }
         return Findings(columns, {}, {"source_path": (".cl", info.source)}, {"cold_compile_ms": cold_ms})
 
@@ -103,30 +104,29 @@ class Stages:
         verdict = validate(
             self._compiled,
             self._plan,
-            make_inputs(self._plan, self._job.seed),
+            self._steps(step_count(self._plan)),
             references,
             precision=self._job.precision,
-            recompile=lambda plan: self._build(transform(plan)),
+            build=self._build,
+            overrides=self._job.entry.tolerances,
         )
-        accuracy = [
-            asdict(comparison) | {"reference": verdict.reference} for comparison in verdict.comparisons
-        ]
+        accuracy = [asdict(comparison) for comparison in verdict.comparisons]
         for row in accuracy:
-            row["output_index" if row["role"] in _OUTPUT_ROLES else "op_index"] = row.pop("output")
+            row |= row.pop("place") | {"reference": verdict.reference}
         columns = {"status": verdict.status, "message": verdict.message, "reference": verdict.reference}
         return Findings(columns, {"accuracy": accuracy})
 
     def load(self) -> Row:
         """Builds from the driver cache that `compile` filled in another process, and runs once."""
         self._compiled, warm_ms = self._timed_build()
-        inputs = make_inputs(self._plan, self._job.seed)
+        (inputs,) = self._steps(1)
         started = time.perf_counter()
         self._compiled.run(inputs)
         return {"warm_load_ms": warm_ms, "first_run_ms": (time.perf_counter() - started) * 1e3}
 
     def steady_state(self, kernel_set: str, threads: int) -> Row:
-        inputs = make_inputs(self._plan, self._job.seed)
-        cpu = CpuRunner(bytes(self._plan.model.content), kernel_set, threads, self._job.entry.signature)
+        (inputs,) = self._steps(1)
+        cpu = timed_cpu_runner(self._plan, kernel_set, threads)
         runners = {"ours": partial(self._compiled.run, inputs), "cpu": partial(cpu.run, inputs)}
         timings = time_alternating(runners, self._job.benchmark_seconds)
         return {
@@ -138,7 +138,7 @@ class Stages:
         }
 
     def profile(self) -> list[Row]:
-        inputs = make_inputs(self._plan, self._job.seed)
+        (inputs,) = self._steps(1)
         return [
             {
                 "partition": kernel.partition,
@@ -154,6 +154,9 @@ class Stages:
             }
             for kernel in profile_kernels(self._compiled, inputs, _PROFILE_REPEATS)
         ]
+
+    def _steps(self, count: int) -> list[list[NDArray]]:
+        return make_steps(self._plan, self._job.seed, count, self._job.entry.inputs)
 
     def _build(self, transformed: Transformed) -> CompiledModel:
         job = self._job

@@ -10,6 +10,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tflgpu_core.tflite._editor import GraphEditor
+from tflgpu_core.tflite._gru import expand_grus
 from tflgpu_core.tflite._model import ABSENT, Model
 from tflgpu_kernels._formula import NDArray
 
@@ -79,6 +81,10 @@ class Cutter:
         if any(_calls_a_subgraph(operator) for operator in graph.operators):
             result.subgraphs += self._other_subgraphs(buffers)
         result.operatorCodes = self._used_codes(result.subgraphs)
+        editors = [GraphEditor(result, graph) for graph in result.subgraphs]
+        expand_grus(result, editors, lambda editor, index: editor.graph.tensors[index].shape)
+        for editor in editors:
+            editor.finish()
         return serialize(result)
 
     def _other_subgraphs(self, buffers: list[Any]) -> list[Any]:

@@ -10,38 +10,50 @@ from typing import Literal
 
 import numpy as np
 
+from tflgpu_core.validation._tolerances import Tolerance
 from tflgpu_kernels._formula import NDArray
 
-Role = Literal["output", "pre_activation", "op", "op_in_float"]
+Role = Literal["output", "op", "op_in_float", "kernel", "repeat", "overflow"]
 
-
-@dataclass(frozen=True)
-class Tolerance:
-    relative: float
-    absolute: float
-    most_disagreement: float  # The CPU's own disagreement excuses no relative error beyond this.
-    relative_step: float  # A quantised op may be off by one step, or by this share of its largest value.
-
-
-TOLERANCES = {"fp32": Tolerance(1e-3, 1e-6, 1e-2, 0.0), "fp16": Tolerance(2e-2, 1e-4, 5e-2, 2**-9)}
 # Below this variation, a tensor would look the same whatever the ops in front of it did.
 _FLAT_RELATIVE, _FLAT_ABSOLUTE = 1e-2, 1e-4
 _FLAT_SHARE = 0.9
 _SATURATED = (0.0, 1.0, -1.0, 6.0)
-# A few runs show only roughly how far apart correct runs of a quantised model can end.
-_CHAOS_MARGIN = 3.0
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which tensor, and when. The fields are columns of the `accuracy` table."""
+
+    role: Role
+    tensor: str
+    output_index: int | None = None
+    subgraph: int | None = None
+    op_index: int | None = None
+    step: int = 0
+    after_reset: bool = False
+    iteration: int | None = None
 
 
 @dataclass(frozen=True)
 class Comparison:
-    output: int  # The position among the model's outputs or, in the roles of ops, the op's index.
-    tensor: str
-    role: Role
+    """Every field but the first is a column of the `accuracy` table."""
+
+    place: Place
     elements: int
     error_l2: float
     reference_l2: float
     relative_l2: float
     max_abs_error: float
+    mean_abs_error: float
+    max_error_steps: float | None
+    cosine: float | None
+    top1_agreement: float | None
+    top5_agreement: float | None
+    nan_count: int
+    inf_count: int
+    reference_nan_count: int
+    reference_inf_count: int
     allowed_l2: float
     cpu_disagreement_l2: float
     nearly_constant: bool
@@ -53,70 +65,75 @@ class Comparison:
 class Subject:
     """A tensor that the device computed, and the rules by which it can be judged."""
 
-    output: int
-    tensor: str
-    role: Role
+    place: Place
     actual: NDArray
+    quantum: float = 0.0  # One quantisation step in the tensor's own units, if it lies on a grid.
 
-    def against_floats(self, expected: NDArray, peers: Sequence[NDArray], tolerance: Tolerance) -> Comparison:
-        norm, disagreement = _norm(expected), _disagreement(peers)
-        allowed = tolerance.relative * norm + tolerance.absolute * math.sqrt(expected.size)
+    def against_floats(
+        self, expected: NDArray, tolerance: Tolerance, disagreement: float = 0.0
+    ) -> Comparison:
+        size = norm(expected)
+        allowed = tolerance.relative * size + tolerance.absolute * math.sqrt(expected.size)
         if math.isfinite(disagreement):
-            allowed = max(allowed, min(disagreement, tolerance.most_disagreement * norm))
-        return self._judge(expected, allowed, disagreement)
+            allowed = max(allowed, min(disagreement, tolerance.most_disagreement * size))
+        return self.within(expected, allowed, disagreement)
 
-    def against_integers(self, expected: NDArray, peers: Sequence[NDArray], share: float) -> Comparison:
+    def against_labels(self, expected: NDArray, share: float, disagreement: float = 0.0) -> Comparison:
         """Labels and indices are equal or not, so each that differs counts as 1. `share` of them may."""
-        allowed = math.sqrt(int(share * expected.size))
-        return self._judge(expected, allowed, _disagreement(peers, as_labels=True), as_labels=True)
+        return self.within(expected, math.sqrt(int(share * expected.size)), disagreement, as_labels=True)
 
     def against_steps(self, expected: NDArray, tolerance: Tolerance) -> Comparison:
         largest = float(np.abs(_widen(expected)).max(initial=0))
         steps = max(1, int(tolerance.relative_step * largest))
-        return self._judge(expected, steps * math.sqrt(expected.size), 0.0, most_steps=steps)
+        return self.within(expected, steps * math.sqrt(expected.size), most_steps=steps)
 
-    def against_chaos(
-        self, expected: NDArray, peers: Sequence[NDArray], step: float, tolerance: Tolerance
+    def against_spread(
+        self, expected: NDArray, tolerance: Tolerance, disagreement: float, margin: float
     ) -> Comparison:
-        """A coarse bound for the far end of a quantised model, where one rounding has changed many others."""
-        disagreement = _disagreement(peers)
-        spread = _CHAOS_MARGIN * disagreement if math.isfinite(disagreement) else 0.0
-        floor = tolerance.relative * _norm(expected) + max(step, tolerance.absolute) * math.sqrt(
-            expected.size
-        )
-        return self._judge(expected, spread + floor, disagreement)
+        """A coarse bound, for where one rounding has changed many others."""
+        spread = margin * disagreement if math.isfinite(disagreement) else 0.0
+        floor = max(self.quantum, tolerance.absolute) * math.sqrt(expected.size)
+        return self.within(expected, spread + tolerance.relative * norm(expected) + floor, disagreement)
 
-    def _judge(
+    def within(
         self,
         expected: NDArray,
         allowed: float,
-        disagreement: float,
+        disagreement: float = 0.0,
         *,
         as_labels: bool = False,
         most_steps: float = math.inf,
     ) -> Comparison:
-        norm = math.sqrt(expected.size) if as_labels else _norm(expected)
-        error = worst = math.inf
-        if not (fault := _incomparable(self.actual, expected)):
-            difference = _difference(self.actual, expected, as_labels)
-            error, worst = _norm(difference), float(difference.max(initial=0))
+        actual, size = self.actual, math.sqrt(expected.size) if as_labels else norm(expected)
+        error = worst = mean = math.inf
+        if not (fault := _incomparable(actual, expected)):
+            difference = _difference(actual, expected, as_labels)
+            error, worst = norm(difference), float(difference.max(initial=0))
+            mean = float(difference.sum()) / max(difference.size, 1)
             if worst > most_steps:
                 fault = f"it is off by up to {worst:.0f} steps, where {most_steps:.0f} is allowed"
             elif error > allowed and as_labels:
                 fault = f"{np.count_nonzero(difference):,} of its {expected.size:,} values differ"
             elif error > allowed:
-                fault = f"its L2 error is {error:.3g} on a norm of {norm:.3g}, where {allowed:.3g} is allowed"
+                fault = f"its L2 error is {error:.3g} on a norm of {size:.3g}, where {allowed:.3g} is allowed"
+        numeric = math.isfinite(error) and not as_labels
+        scores = numeric and self.place.role == "output" and _holds_scores(expected)
         return Comparison(
-            self.output,
-            self.tensor,
-            self.role,
-            elements=expected.size,
-            error_l2=error,
-            reference_l2=norm,
-            relative_l2=error / norm if norm else math.inf if error else 0.0,
-            max_abs_error=worst,
-            allowed_l2=allowed,
-            cpu_disagreement_l2=disagreement,
+            self.place,
+            expected.size,
+            error,
+            size,
+            error / size if size else math.inf if error else 0.0,
+            worst,
+            mean,
+            worst / self.quantum if self.quantum else None,
+            _cosine(actual, expected) if numeric else None,
+            _top_agreement(actual, expected, 1) if scores else None,
+            _top_agreement(actual, expected, 5) if scores else None,
+            *_count_special(actual),
+            *_count_special(expected),
+            allowed,
+            disagreement,
             nearly_constant=is_nearly_constant(expected)
             or (not as_labels and _variation(expected) <= allowed),
             passed=not fault,
@@ -124,10 +141,19 @@ class Subject:
         )
 
 
+def disagreement_of(peers: Sequence[NDArray], as_labels: bool = False) -> float:
+    """The largest distance between two of the CPU's results."""
+    distances = (
+        math.inf if _incomparable(first, second) else norm(_difference(first, second, as_labels))
+        for first, second in itertools.combinations(peers, 2)
+    )
+    return max(distances, default=0.0)
+
+
 def is_nearly_constant(array: NDArray) -> bool:
     if array.dtype.kind not in "fc":
         return _variation(array) == 0
-    return _variation(array) <= _FLAT_RELATIVE * _norm(array) + _FLAT_ABSOLUTE * math.sqrt(array.size)
+    return _variation(array) <= _FLAT_RELATIVE * norm(array) + _FLAT_ABSOLUTE * math.sqrt(array.size)
 
 
 def is_mostly_flat(array: NDArray) -> bool:
@@ -136,29 +162,38 @@ def is_mostly_flat(array: NDArray) -> bool:
         return True
     if array.dtype.kind != "f" or array.size == 1:
         return False
-    values = _widen(array[np.isfinite(array)])
+    values = _finite(array)
     return bool(np.mean(np.abs(values - np.median(values)) <= _FLAT_ABSOLUTE) >= _FLAT_SHARE)
+
+
+def norm(array: NDArray) -> float:
+    """Of the finite elements; the others are compared for equality."""
+    return float(np.linalg.norm(_finite(array)))
 
 
 def _variation(array: NDArray) -> float:
     """The distance from a constant tensor or, for a lone number, from where activations saturate."""
     if array.dtype.kind not in "biufc":
         return float(array.size)
-    values = _widen(array)
-    values = values[np.isfinite(values)]
+    values = _finite(array)
     if values.size == 1:
         return float(np.abs(values - (_SATURATED if array.dtype.kind == "f" else 0)).min())
-    return _norm(values - values.mean()) if values.size else 0.0
+    return norm(values - values.mean()) if values.size else 0.0
 
 
 def _widen(array: NDArray) -> NDArray:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64).ravel()
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False).ravel()
 
 
-def _norm(array: NDArray) -> float:
-    """Of the finite elements; the others are compared for equality."""
-    values = _widen(array)
-    return float(np.linalg.norm(values[np.isfinite(values)]))
+def _finite(array: NDArray) -> NDArray:
+    finite = np.isfinite(array)
+    return _widen(array if finite.all() else array[finite])
+
+
+def _count_special(array: NDArray) -> tuple[int, int]:
+    if array.dtype.kind not in "fc":
+        return 0, 0
+    return int(np.count_nonzero(np.isnan(array))), int(np.count_nonzero(np.isinf(array)))
 
 
 def _incomparable(actual: NDArray, expected: NDArray) -> str:
@@ -173,17 +208,28 @@ def _incomparable(actual: NDArray, expected: NDArray) -> str:
 
 
 def _difference(first: NDArray, second: NDArray, as_labels: bool) -> NDArray:
+    """Of tensors that are comparable, and so finite in the same places."""
     if as_labels:
         return np.asarray(first != second, np.float64)
-    first, second = _widen(first), _widen(second)
-    finite = np.isfinite(second)
-    return np.asarray(np.abs(first[finite] - second[finite]))
+    return np.asarray(np.abs(_finite(first) - _finite(second)))
 
 
-def _disagreement(peers: Sequence[NDArray], as_labels: bool = False) -> float:
-    """The largest distance between two of the CPU's results."""
-    distances = (
-        math.inf if _incomparable(first, second) else _norm(_difference(first, second, as_labels))
-        for first, second in itertools.combinations(peers, 2)
-    )
-    return max(distances, default=0.0)
+def _cosine(actual: NDArray, expected: NDArray) -> float | None:
+    first, second = _finite(actual), _finite(expected)
+    sizes = float(np.linalg.norm(first) * np.linalg.norm(second))
+    return float(np.vdot(first, second).real) / sizes if sizes else None
+
+
+def _holds_scores(array: NDArray) -> bool:
+    """Whether it is shaped as a classifier's output: one row of classes, or a batch of them."""
+    rows = array.ndim == 2 or (array.ndim > 0 and array.size == array.shape[-1])
+    return rows and array.size > 0 and array.shape[-1] > 1 and array.dtype.kind in "iuf"
+
+
+def _top_agreement(actual: NDArray, expected: NDArray, count: int) -> float | None:
+    """The share of our best classes that are among the CPU's best, or tie with one of them."""
+    if expected.shape[-1] <= count:
+        return None
+    ours, theirs = (_widen(array).reshape(-1, expected.shape[-1]) for array in (actual, expected))
+    picked = np.take_along_axis(theirs, np.argsort(ours)[:, -count:], axis=1)
+    return float(np.mean(picked >= np.sort(theirs)[:, -count, None]))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from tflgpu_core.planning._plan import Plan
-from tflgpu_core.tflite._model import ABSENT, DTYPES, PACKED_BITS, Operator, Subgraph, Tensor
+from tflgpu_core.tflite._model import ABSENT, DTYPES, PACKED_BITS, Model, Operator, Subgraph, Tensor
 
 
 def _ops(names: str) -> frozenset[str]:
@@ -14,11 +14,14 @@ def _ops(names: str) -> frozenset[str]:
 
 REARRANGING = _ops("RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE CAST")
 CONVERTING = _ops("QUANTIZE DEQUANTIZE CAST DENSIFY")
-_TRANSPARENT = REARRANGING | CONVERTING | _ops("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR SLICE STRIDED_SLICE")
-_ACTIVATIONS = _ops("LOGISTIC TANH SOFTMAX RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 HARD_SWISH ARG_MAX ARG_MIN")
+RECURRENT = _ops(
+    "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM SVDF "
+    "RNN UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN"
+)
 _DECISIONS = _ops(
     "ARG_MAX ARG_MIN TOPK_V2 NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 FLOOR CEIL ROUND SIGN FLOOR_DIV "
-    "FLOOR_MOD EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL TFLite_Detection_PostProcess"
+    "FLOOR_MOD EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL TFLite_Detection_PostProcess "
+    "MaxPoolingWithArgmax2D"
 )
 
 
@@ -31,10 +34,66 @@ def is_quantized(tensor: Tensor) -> bool:
     return quantization is not None and "INT" in tensor.type and bool(quantization.scale.any())
 
 
-def has_quantized_activations(subgraph: Subgraph) -> bool:
-    static = static_tensors(subgraph)
-    written = (index for operator in subgraph.operators for index in operator.outputs)
-    return any(is_quantized(subgraph.tensors[index]) for index in written if index not in static)
+def is_array(tensor: Tensor) -> bool:
+    """Whether its values can be passed in and out of a model."""
+    return tensor.type in DTYPES and tensor.type not in PACKED_BITS and not tensor.is_variable
+
+
+def tensors_of(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
+    return [subgraph.tensors[index] for index in operator.inputs + operator.outputs if index != ABSENT]
+
+
+def name_of(tensor: Tensor) -> str:
+    return tensor.name or f"tensor {tensor.index}"
+
+
+def called_subgraphs(model: Model, operators: Iterable[Operator]) -> list[Subgraph]:
+    """Those that these ops call, directly or not."""
+    found: dict[int, Subgraph] = {}
+    pending = list(operators)
+    while pending:
+        options = pending.pop().options
+        for field, index in ({} if options is None else vars(options)).items():
+            if field.endswith("SubgraphIndex") and index not in found and 0 <= index < len(model.subgraphs):
+                found[index] = model.subgraphs[index]
+                pending += found[index].operators
+    return list(found.values())
+
+
+def with_callees(
+    model: Model, subgraph: Subgraph, operators: Iterable[Operator]
+) -> list[tuple[Subgraph, Operator]]:
+    """These ops, and all those of the subgraphs that they call."""
+    own = list(operators)
+    inner = [(graph, operator) for graph in called_subgraphs(model, own) for operator in graph.operators]
+    return [(subgraph, operator) for operator in own] + inner
+
+
+def is_basic_lstm(operator: Operator) -> bool:
+    return operator.name == "LSTM" and len(operator.inputs) == 5
+
+
+def holds_state(model: Model, subgraph: Subgraph, operators: Iterable[Operator]) -> bool:
+    """Whether these ops, or those that they call, read or write anything that outlasts a run."""
+    return any(
+        is_basic_lstm(operator)
+        or any(tensor.is_variable or tensor.type == "RESOURCE" for tensor in tensors_of(graph, operator))
+        for graph, operator in with_callees(model, subgraph, operators)
+    )
+
+
+def is_hybrid_recurrent(subgraph: Subgraph, operator: Operator) -> bool:
+    """Such an op rounds its float activations to 8 bits as it goes, on the device as in LiteRT."""
+    used = tensors_of(subgraph, operator)
+    return operator.name in RECURRENT and any(map(is_quantized, used)) and used[0].type == "FLOAT32"
+
+
+def has_quantized_activations(plan: Plan) -> bool:
+    for subgraph in (plan.subgraph, *called_subgraphs(plan.model, plan.subgraph.operators)):
+        written = {index for operator in subgraph.operators for index in operator.outputs}
+        if any(is_quantized(subgraph.tensors[index]) for index in written - static_tensors(subgraph)):
+            return True
+    return False
 
 
 def static_tensors(subgraph: Subgraph) -> set[int]:
@@ -67,35 +126,18 @@ def after_rounding(subgraph: Subgraph) -> set[int]:
     return downstream(subgraph, [op for op in subgraph.operators if not inexact.isdisjoint(op.outputs)])
 
 
-def after_decisions(subgraph: Subgraph) -> set[int]:
+def after_decisions(plan: Plan) -> set[int]:
     """The tensors in which the smallest change upstream can cause a jump of any size."""
-    static = static_tensors(subgraph)
+    subgraph, inexact = plan.subgraph, after_rounding(plan.subgraph)
+
+    def decides(graph: Subgraph, operator: Operator) -> bool:
+        real = ["FLOAT" in tensor.type or is_quantized(tensor) for tensor in tensors_of(graph, operator)]
+        return any(real) and (operator.name in _DECISIONS or (operator.name == "CAST" and not real[-1]))
+
     deciding = [
-        op for op in subgraph.operators if op.name in _DECISIONS and not static.issuperset(op.outputs)
+        operator
+        for operator in subgraph.operators
+        if not inexact.isdisjoint(operator.inputs + operator.outputs)
+        and any(decides(*pair) for pair in with_callees(plan.model, subgraph, [operator]))
     ]
     return downstream(subgraph, deciding)
-
-
-def before_final_activation(subgraph: Subgraph, output: int) -> int | None:
-    """The tensor that an output's last activation reads, if only rearrangements lie between."""
-    writers = {index: operator for operator in subgraph.operators for index in operator.outputs}
-    operator = writers.get(output)
-    while operator is not None and operator.name in _TRANSPARENT:
-        operator = writers.get(operator.inputs[0])
-    if operator is None or operator.name not in _ACTIVATIONS or operator.inputs[0] not in writers:
-        return None
-    return operator.inputs[0]
-
-
-def separable_ops(plan: Plan) -> list[Operator]:
-    """The device's ops that compute something at run time, from arrays and to arrays."""
-    tensors, static = plan.subgraph.tensors, static_tensors(plan.subgraph)
-    arrays = DTYPES.keys() - PACKED_BITS.keys()
-    return [
-        operator
-        for operator in device_ops(plan)
-        if not static.issuperset(operator.outputs)
-        and all(
-            index in static or tensors[index].type in arrays for index in operator.inputs + operator.outputs
-        )
-    ]

@@ -1,127 +1,165 @@
-"""Validates a model whose activations are quantised.
-
-One rounding that goes the other way changes many after it, so that correct runs end far apart. Each op is
-therefore judged alone, on the CPU's own inputs; the model's outputs are held only to a coarse bound.
-"""
+"""Judges each op alone, on the CPU's own inputs, so that no error can build up or fade away."""
 
 from __future__ import annotations
 
-import math
+import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tflgpu_core._errors import InterpreterError
-from tflgpu_core.planning._plan import make_plan
-from tflgpu_core.runtime._interpreter import CpuRunner
-from tflgpu_core.tflite._model import Operator, Subgraph
-from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._compare import Comparison, Subject
-from tflgpu_core.validation._dataflow import after_decisions, device_ops, is_quantized, separable_ops
-from tflgpu_core.validation._trial import Status, Trial, Verdict
-from tflgpu_core.validation._variant import Variant, has_float_form
+from tflgpu_core.planning._plan import Plan
+from tflgpu_core.validation._apart import Apart, Site, device_sites, take_apart
+from tflgpu_core.validation._compare import Comparison, Place, Subject, disagreement_of
+from tflgpu_core.validation._dataflow import (
+    RECURRENT,
+    is_basic_lstm,
+    is_hybrid_recurrent,
+    is_quantized,
+    name_of,
+    tensors_of,
+    with_callees,
+)
+from tflgpu_core.validation._float_form import has_dynamic_range_weights, has_float_form
+from tflgpu_core.validation._reference import Runner, is_stateful, run_on_cpu, run_steps
+from tflgpu_core.validation._tolerances import Tolerance
+from tflgpu_core.validation._trace import Sample, Trace
+from tflgpu_core.validation._variant import Variant
 from tflgpu_kernels._formula import NDArray
 
-# The plainest kernels first: they round each op's result exactly once.
-_PREFERENCE = ("builtin", "builtin_ref", "xnnpack")
+# Two runs whose roundings have parted are each as far from the unrounded result as LiteRT's is.
+PARTED_ROUNDINGS = 2.0
 
 
-def validate_op_by_op(trial: Trial) -> Verdict:
-    reference = min(trial.references, key=lambda reference: _PREFERENCE.index(reference.kernel_set))
-    values = dict(zip(trial.plan.subgraph.inputs, trial.inputs, strict=True)) | reference.tensors
-    ops, outputs = (
-        _compare_ops(trial, values, reference.kernel_set),
-        _compare_outputs(trial, reference.kernel_set),
-    )
-    return Verdict(*_conclude(trial, ops, outputs), f"{reference.kernel_set}+op_by_op", outputs + ops)
+@dataclass(frozen=True)
+class _Result:
+    site: Site
+    index: int
+    sample: Sample
+    subject: Subject
 
 
-def _compare_ops(trial: Trial, values: dict[int, NDArray], kernel_set: str) -> list[Comparison]:
-    """One model holds every op with inputs and outputs of its own, so that there is one build."""
-    tensors = trial.plan.subgraph.tensors
-    if not (operators := separable_ops(trial.plan)):
-        return []
-
-    def run_apart(chosen: Sequence[Operator], in_float: bool) -> dict[int, NDArray]:
-        variant = Variant(trial.plan)
-        inputs = [values[index] for index in variant.separate(chosen, values)]
-        run: Callable[[list[NDArray]], list[NDArray]]
-        if in_float:
-            variant.compute_in_float(chosen)
-            run = CpuRunner(variant.content(), kernel_set, 1).run
-        else:
-            # Profiles choose ops, not kernels, and these ops have been chosen already.
-            run = trial.recompile(make_plan(read_model(variant.content()), profile="full")).run
-        return dict(
-            zip((index for operator in chosen for index in operator.outputs), run(inputs), strict=True)
-        )
-
-    def compare(subject: Subject, index: int, expected: NDArray) -> Comparison:
-        if is_quantized(tensors[index]):
-            return subject.against_steps(expected, trial.tolerance)
-        return trial.compare(subject, index, expected, [])
-
-    actual = run_apart(operators, in_float=False)
-    subjects = {
-        index: Subject(operator.index, trial.name(index), "op", actual[index])
-        for operator in operators
-        for index in operator.outputs
+def compare_ops(
+    trace: Trace, load: Callable[[Plan], Runner], tolerance: Tolerance, sites: Sequence[Site] | None = None
+) -> list[Comparison]:
+    """In the order of the steps, then of the ops. `load` may as well use only the plan's `model.content`."""
+    apart = take_apart(trace, device_sites(trace) if sites is None else sites)
+    refused = {
+        site for site, placement in zip(apart.sites, apart.plan.ops, strict=True) if not placement.on_gpu
     }
-    results = {index: compare(subject, index, values[index]) for index, subject in subjects.items()}
-    # LiteRT's integer kernels approximate, so its float kernels get the last word.
-    doubted = [
-        operator
-        for operator in operators
-        if has_float_form(operator, tensors) and not all(results[index].passed for index in operator.outputs)
+    if any(site in refused for site, _ in apart.results):  # These can be lowered only in their context.
+        apart = take_apart(trace, [site for site, _ in apart.results if site not in refused])
+    if not apart.results:
+        return []
+    results = _run(apart, load(apart.plan))
+    comparisons = [_compare(result, result.sample.values[result.index], tolerance) for result in results]
+    doubted = {result.site for result, item in zip(results, comparisons, strict=True) if not item.passed}
+    doubted |= {site for site, _ in apart.results if _rounds_inside(trace, site)}
+    return _ask_float_kernels(trace, doubted, results, comparisons, tolerance)
+
+
+def _run(apart: Apart, runner: Runner) -> list[_Result]:
+    results = []
+    for run in run_steps(runner, apart.rounds, is_stateful(apart.plan)):
+        for (site, index), actual in zip(apart.results, run.outputs, strict=True):
+            if run.step < len(apart.samples[site.frame]):
+                sample, subgraph = apart.samples[site.frame][run.step], site.frame.subgraph
+                tensor = subgraph.tensors[index]
+                place = Place(
+                    "op",
+                    name_of(tensor),
+                    None,
+                    subgraph.index,
+                    site.operator.index,
+                    sample.step,
+                    run.after_reset,
+                    sample.iteration,
+                )
+                results.append(
+                    _Result(site, index, sample, Subject(place, actual, float(is_quantized(tensor))))
+                )
+    return results
+
+
+def _compare(result: _Result, expected: NDArray, tolerance: Tolerance) -> Comparison:
+    subject, (frame, operator) = result.subject, result.site
+    if subject.quantum:
+        if operator.name in RECURRENT and not is_basic_lstm(operator) and len(operator.intermediates) <= 5:
+            return subject.within(expected, 0.0, most_steps=0)  # LiteRT's kernel is integers throughout.
+        return subject.against_steps(expected, tolerance)
+    if expected.dtype.kind in "fc":
+        return subject.against_floats(expected, tolerance)
+    # Rounding may flip a few near ties, but no integer sum.
+    inexact = any("FLOAT" in item.type or is_quantized(item) for item in tensors_of(frame.subgraph, operator))
+    return subject.against_labels(expected, tolerance.relative * inexact)
+
+
+def _ask_float_kernels(
+    trace: Trace,
+    doubted: set[Site],
+    results: list[_Result],
+    comparisons: list[Comparison],
+    tolerance: Tolerance,
+) -> list[Comparison]:
+    """LiteRT's integer kernels approximate, so its float kernels get the last word.
+
+    Where an op rounds again and again inside, they only show how much that rounding matters.
+    """
+    exact = _run_in_float(trace, doubted)
+    noise = defaultdict[tuple[Site, int], float](float)
+    for result in results:
+        if (key := _key(result)) in exact:
+            distance = disagreement_of([exact[key], result.sample.values[result.index]])
+            noise[key[:2]] = max(noise[key[:2]], distance)
+    revised = []
+    for result, comparison in zip(results, comparisons, strict=True):
+        if (key := _key(result)) not in exact:
+            revised.append(comparison)
+        elif _rounds_inside(trace, result.site):
+            expected = result.sample.values[result.index]
+            revised.append(
+                result.subject.against_spread(expected, tolerance, noise[key[:2]], PARTED_ROUNDINGS)
+            )
+        elif comparison.passed:
+            revised.append(comparison)
+        else:
+            subject = replace(result.subject, place=replace(comparison.place, role="op_in_float"))
+            revised.append(_compare(replace(result, subject=subject), exact[key], tolerance))
+    return revised
+
+
+def _rounds_inside(trace: Trace, site: Site) -> bool:
+    """Whether it is a hybrid recurrent op, or calls a subgraph with one or with quantised activations."""
+    own, *inner = with_callees(trace.plan.model, site.frame.subgraph, [site.operator])
+    return is_hybrid_recurrent(*own) or any(
+        has_float_form(*pair) and not has_dynamic_range_weights(*pair) for pair in inner
+    )
+
+
+def _key(result: _Result) -> tuple[Site, int, int]:
+    return result.site, result.index, id(result.sample)
+
+
+def _run_in_float(trace: Trace, sites: set[Site]) -> dict[tuple[Site, int, int], NDArray]:
+    chosen = [
+        site
+        for site in sites
+        if has_float_form(site.frame.subgraph, site.operator) or _rounds_inside(trace, site)
     ]
-    try:
-        exact = run_apart(doubted, in_float=True) if doubted else {}
-    except InterpreterError:  # There is no float kernel, and the first result stands.
-        exact = {}
-    for index, expected in exact.items():
-        results[index] = compare(replace(subjects[index], role="op_in_float"), index, expected)
-    return list(results.values())
-
-
-def _compare_outputs(trial: Trial, kernel_set: str) -> list[Comparison]:
-    """Catches what only the whole program can get wrong, such as fusion and the memory plan."""
-    subgraph, runs = trial.plan.subgraph, [reference.outputs for reference in trial.references]
-    variant = Variant(trial.plan)
-    variant.compute_in_float(device_ops(trial.plan))
-    with suppress(InterpreterError):  # Without float kernels, the integer runs must do.
-        runs.insert(0, CpuRunner(variant.content(), kernel_set, 1).run(trial.inputs))
-    comparisons = []
-    for subject, index in zip(trial.output_subjects(), subgraph.outputs, strict=True):
-        peers = [outputs[subject.output] for outputs in runs]
-        comparisons.append(subject.against_chaos(peers[0], peers, _step(subgraph, index), trial.tolerance))
-    return comparisons
-
-
-def _step(subgraph: Subgraph, index: int) -> float:
-    """The size of one quantisation step in an output, which may have been dequantised."""
-    if is_quantized(subgraph.tensors[index]):
-        return 1.0
-    for operator in subgraph.operators:
-        if operator.name == "DEQUANTIZE" and index in operator.outputs:
-            quantization = subgraph.tensors[operator.inputs[0]].quantization
-            return float(quantization.scale.max()) if quantization else 0.0
-    return 0.0
-
-
-def _conclude(trial: Trial, ops: list[Comparison], outputs: list[Comparison]) -> tuple[Status, str]:
-    subgraph = trial.plan.subgraph
-    failed = [comparison for comparison in ops + outputs if not comparison.passed]
-    jumpy = after_decisions(subgraph)
-    excused = [
-        item for item in outputs if subgraph.outputs[item.output] in jumpy and math.isfinite(item.error_l2)
-    ]
-    if wrong := [comparison for comparison in failed if comparison not in excused]:
-        return "mismatch", trial.describe(wrong)
-    if failed:
-        return (
-            "inconclusive",
-            f"{trial.describe(failed)}, but every op agrees, and a near tie can explain that",
-        )
-    if all(comparison.nearly_constant for comparison in ops):
-        return "inconclusive", "no op on the device gives a varying result on these inputs"
-    return "passed", f"all {len({comparison.output for comparison in ops})} ops agree on the CPU's own inputs"
+    if not chosen:
+        return {}
+    apart = take_apart(trace, chosen)
+    variant = Variant(apart.plan)
+    variant.expand_grus()
+    variant.compute_in_float(apart.plan.subgraph.operators)
+    with contextlib.suppress(InterpreterError):
+        return {
+            (site, index, id(apart.samples[site.frame][number])): array
+            for number, outputs in enumerate(run_on_cpu(variant.content(), apart.rounds, trace.kernel_set))
+            for (site, index), array in zip(apart.results, outputs, strict=True)
+            if number < len(apart.samples[site.frame])
+        }
+    # One op that has no float kernel must not speak for the others.
+    return (
+        {} if len(chosen) == 1 else {k: v for site in chosen for k, v in _run_in_float(trace, {site}).items()}
+    )

@@ -1,73 +1,106 @@
-"""Gets the right values from LiteRT: the outputs, and the inner tensors that validation asks for."""
+"""Gets the right outputs from LiteRT, and runs anything else through the same steps."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Protocol
 
+from tflgpu_core._errors import InterpreterError
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.runtime._interpreter import CpuRunner
-from tflgpu_core.validation._compare import is_mostly_flat
-from tflgpu_core.validation._dataflow import (
-    before_final_activation,
-    device_ops,
-    has_quantized_activations,
-    separable_ops,
-    static_tensors,
-)
-from tflgpu_core.validation._variant import Variant, has_float_form
+from tflgpu_core.tflite._gru import GRU
+from tflgpu_core.validation._dataflow import device_ops, holds_state, with_callees
+from tflgpu_core.validation._float_form import has_dynamic_range_weights
+from tflgpu_core.validation._variant import Variant
 from tflgpu_kernels._formula import NDArray
+
+Steps = Sequence[Sequence[NDArray]]  # The inputs, or the outputs, of each run in a row.
+
+_STATEFUL_STEPS = 8
+
+
+class Runner(Protocol):
+    def run(self, inputs: Sequence[NDArray]) -> list[NDArray]: ...
+
+    def reset(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Reference:
-    """What one kernel set computed.
-
-    `tensors` holds, by index, the inner tensors that validation will ask for: those in front of the
-    final activation of nearly constant outputs or, if activations are quantised, all that ops exchange.
-    """
+    """What one kernel set computed at each step."""
 
     kernel_set: str
-    outputs: list[NDArray]
-    tensors: dict[int, NDArray] = field(default_factory=dict)
-    dequantized_weights: bool = False
+    outputs: list[list[NDArray]]
 
 
-def run_reference(plan: Plan, inputs: Sequence[NDArray], kernel_set: str) -> Reference:
-    """Each run is a fresh interpreter's first, so state starts from the file's."""
-    subgraph, on_device = plan.subgraph, device_ops(plan)
-    op_by_op = has_quantized_activations(subgraph)
-    # Where weights are quantised, LiteRT rounds activations to 8 bits on the fly; the device does not.
-    dequantize = not op_by_op and any(has_float_form(operator, subgraph.tensors) for operator in on_device)
+def is_stateful(plan: Plan) -> bool:
+    return holds_state(plan.model, plan.subgraph, plan.subgraph.operators)
 
-    def run_exposing(wanted: Sequence[int]) -> dict[int, NDArray]:
-        variant = Variant(plan)
-        if dequantize:
-            variant.compute_in_float(on_device)
-        indices = variant.expose(wanted)
-        return dict(zip(indices, CpuRunner(variant.content(), kernel_set, 1).run(inputs), strict=True))
 
-    if dequantize:
-        outputs = list(map(run_exposing([]).__getitem__, subgraph.outputs))
+def step_count(plan: Plan) -> int:
+    """How many runs in a row a validation needs."""
+    return _STATEFUL_STEPS if is_stateful(plan) else 1
+
+
+def run_reference(plan: Plan, steps: Steps, kernel_set: str) -> Reference:
+    names = {
+        operator.name for _, operator in with_callees(plan.model, plan.subgraph, plan.subgraph.operators)
+    }
+    if kernel_set.endswith("builtin_ref") and "LOCAL_RESPONSE_NORMALIZATION" in names:
+        raise InterpreterError("the kernel set builtin_ref computes LOCAL_RESPONSE_NORMALIZATION wrongly")
+    if reference_edits(plan):
+        runner = CpuRunner(reference_variant(plan).content(), kernel_set, 1)
     else:
-        outputs = CpuRunner(bytes(plan.model.content), kernel_set, 1, plan.signature).run(inputs)
-    wanted = _exchanged_tensors(plan) if op_by_op else _pre_activations(plan, outputs)
-    values = run_exposing(wanted) if wanted else {}
-    return Reference(kernel_set, outputs, {index: values[index] for index in wanted}, dequantize)
+        runner = CpuRunner(bytes(plan.model.content), kernel_set, 1, plan.signature)
+    return Reference(kernel_set, [runner.run(inputs) for inputs in steps])
 
 
-def _pre_activations(plan: Plan, outputs: Sequence[NDArray]) -> list[int]:
-    flat = (
-        index for index, array in zip(plan.subgraph.outputs, outputs, strict=True) if is_mostly_flat(array)
-    )
-    found = (before_final_activation(plan.subgraph, index) for index in flat)
-    return [index for index in found if index is not None]
+def reference_edits(plan: Plan) -> str:
+    """How the model that LiteRT runs differs from the file, as it is written after a kernel set's name."""
+    on_device = with_callees(plan.model, plan.subgraph, device_ops(plan))
+    dequantized = any(has_dynamic_range_weights(*pair) for pair in on_device)
+    return "+gru_in_builtins" * _has_gru(plan) + "+dequantized_weights" * dequantized
 
 
-def _exchanged_tensors(plan: Plan) -> list[int]:
-    subgraph, static = plan.subgraph, static_tensors(plan.subgraph)
-    measured = [op for op in subgraph.operators if op.name in ("SHAPE", "RANK")]
-    used = {index for op in (*separable_ops(plan), *measured) for index in op.inputs + op.outputs}
-    return sorted(
-        index for index in used - static - set(subgraph.inputs) if not subgraph.tensors[index].is_variable
-    )
+def reference_variant(plan: Plan) -> Variant:
+    variant = Variant(plan)
+    variant.expand_grus()
+    variant.compute_in_float(device_ops(plan), has_dynamic_range_weights)
+    return variant
+
+
+def timed_cpu_runner(plan: Plan, kernel_set: str, threads: int) -> CpuRunner:
+    """The file as it is, but for GRUs."""
+    if not _has_gru(plan):
+        return CpuRunner(bytes(plan.model.content), kernel_set, threads, plan.signature)
+    variant = Variant(plan)
+    variant.expand_grus()
+    return CpuRunner(variant.content(), kernel_set, threads)
+
+
+def run_on_cpu(content: bytes, steps: Steps, kernel_set: str) -> list[list[NDArray]]:
+    """In a fresh interpreter, since only that has fresh resource variables."""
+    runner = CpuRunner(content, kernel_set, 1)
+    return [runner.run(inputs) for inputs in steps]
+
+
+@dataclass(frozen=True)
+class Run:
+    step: int
+    after_reset: bool
+    outputs: list[NDArray]
+
+
+def run_steps(runner: Runner, steps: Steps, stateful: bool) -> list[Run]:
+    """Every step in a row and, if there is state, the first once more after a reset. Leaves it reset."""
+    runs = [Run(step, False, runner.run(inputs)) for step, inputs in enumerate(steps)]
+    if stateful:
+        runner.reset()
+        runs.append(Run(0, True, runner.run(steps[0])))
+        runner.reset()
+    return runs
+
+
+def _has_gru(plan: Plan) -> bool:
+    return any(operator.name == GRU for graph in plan.model.subgraphs for operator in graph.operators)

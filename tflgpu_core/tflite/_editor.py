@@ -1,0 +1,66 @@
+"""Adds tensors and ops to one subgraph of a `schema.ModelT`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from tflgpu_kernels._formula import NDArray
+
+
+class GraphEditor:
+    """Tensors keep their indices, and ops go by those that they had at first."""
+
+    def __init__(self, model: Any, graph: Any) -> None:
+        self.model, self.graph = model, graph
+        self.originals: list[Any] = list(graph.operators or [])
+        self._groups = [[operator] for operator in self.originals]
+
+    def surround(self, index: int, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> None:
+        self._groups[index] = [*before, *self._groups[index], *after]
+
+    def replace(self, index: int, operators: Sequence[Any]) -> None:
+        self._groups[index] = list(operators)
+
+    def finish(self) -> None:
+        self.graph.operators = [operator for group in self._groups for operator in group]
+
+    def add_like(self, like: int, **changes: object) -> int:
+        """A tensor without data that is otherwise a copy."""
+        index, tensor = len(self.graph.tensors), copy.copy(self.graph.tensors[like])
+        for field, value in {"buffer": 0, "name": f"copy {index} of tensor {like}", **changes}.items():
+            setattr(tensor, field, value)
+        self.graph.tensors.append(tensor)
+        return index
+
+    def add_float(self, shape: Sequence[int]) -> int:
+        self.graph.tensors.append(schema.TensorT(shape=list(shape), type=schema.TensorType.FLOAT32))
+        return len(self.graph.tensors) - 1
+
+    def add_constant(self, data: NDArray) -> int:
+        kind = getattr(schema.TensorType, data.dtype.name.upper())
+        self.graph.tensors.append(schema.TensorT(shape=list(data.shape), type=kind))
+        self.fill(len(self.graph.tensors) - 1, data)
+        return len(self.graph.tensors) - 1
+
+    def fill(self, index: int, data: NDArray) -> None:
+        self.graph.tensors[index].buffer = len(self.model.buffers)
+        self.model.buffers.append(schema.BufferT(data=np.frombuffer(data.tobytes(), np.uint8)))
+
+    def make_op(self, name: str, inputs: Sequence[int], outputs: Sequence[int], options: Any = None) -> Any:
+        """A builtin op that has no place in the graph yet."""
+        builtin, codes = getattr(schema.BuiltinOperator, name), self.model.operatorCodes
+        number = next(
+            (number for number, code in enumerate(codes) if code.builtinCode == builtin), len(codes)
+        )
+        if number == len(codes):
+            codes.append(schema.OperatorCodeT(deprecatedBuiltinCode=builtin, builtinCode=builtin, version=2))
+        operator = schema.OperatorT(opcodeIndex=number, inputs=list(inputs), outputs=list(outputs))
+        if options is not None:
+            operator.builtinOptions = options
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
+        return operator

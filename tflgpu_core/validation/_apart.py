@@ -1,0 +1,160 @@
+"""One model in which each op has inputs and outputs of its own, so that judging all costs one build."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ai_edge_litert import schema_py_generated as schema
+
+from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.tflite._editor import GraphEditor
+from tflgpu_core.tflite._model import ABSENT, Operator
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._dataflow import device_ops, holds_state, is_array, static_tensors
+from tflgpu_core.validation._trace import Frame, Sample, Trace
+from tflgpu_core.validation._variant import Variant
+from tflgpu_kernels._formula import NDArray
+
+_MOST_SAMPLES = 8
+
+
+class Site(NamedTuple):
+    """An op, in the subgraph where the CPU ran it."""
+
+    frame: Frame
+    operator: Operator
+
+
+@dataclass(frozen=True)
+class Apart:
+    """Run `plan` (or its `model.content`) on each of `rounds` in a row; its outputs are `results`."""
+
+    plan: Plan
+    sites: list[Site]  # For each op of `plan`. Those that compute weights or keep state are among them.
+    results: list[tuple[Site, int]]  # With the tensor's index in the site's own subgraph.
+    rounds: list[list[NDArray]]
+    samples: dict[Frame, list[Sample]]  # By round. After its last, a frame is fed its first again.
+
+
+def device_sites(trace: Trace) -> list[Site]:
+    """The device's ops that compute arrays at run time, with the same shapes in every sample."""
+    sites = []
+    for frame in trace.frames:
+        static, (first, *others) = static_tensors(frame.subgraph), frame.samples
+        varying = {
+            i for sample in others for i, data in sample.values.items() if data.shape != first.values[i].shape
+        }
+        sites += [
+            Site(frame, operator)
+            for operator in (frame.subgraph.operators if frame.caller else device_ops(trace.plan))
+            if any(index in first.values and index not in static for index in operator.outputs)
+            and varying.isdisjoint(operator.inputs + operator.outputs)
+        ]
+    return sites
+
+
+def take_apart(trace: Trace, sites: Sequence[Site]) -> Apart:
+    """Each op reads the CPU's values. Weights are computed as in the file, and state is the op's own."""
+    assembly = _Assembly(trace.plan)
+    for frame in trace.frames:
+        assembly.add_frame(frame, {site.operator for site in sites if site.frame is frame})
+    kept = [
+        index
+        for index, site in enumerate(assembly.sites)
+        if trace.plan.options.keeps_fp32(site.frame.caller or site.operator)
+    ]
+    # Profiles choose ops, not kernels, and these ops have been chosen already.
+    plan = make_plan(read_model(assembly.content()), profile="full", keep_fp32=kept)
+    stateful = holds_state(plan.model, plan.subgraph, plan.subgraph.operators)
+    most = len(trace.frames[0].samples) if stateful else _MOST_SAMPLES
+    samples = {
+        frame: _spread(frame.samples, most) if frame.caller else frame.samples for frame, _ in assembly.sites
+    }
+    rounds = [
+        [samples[frame][number % len(samples[frame])].values[index] for frame, index in assembly.feeds]
+        for number in range(max(map(len, samples.values()), default=0))
+    ]
+    return Apart(plan, assembly.sites, assembly.results, rounds, samples)
+
+
+def _spread(samples: list[Sample], count: int) -> list[Sample]:
+    return samples if len(samples) <= count else [samples[i * len(samples) // count] for i in range(count)]
+
+
+class _Assembly:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._variant = plan, Variant(plan)
+        self._graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
+        self._editor = GraphEditor(self._variant.model, self._graph)
+        self.sites: list[Site] = []
+        self.results: list[tuple[Site, int]] = []
+        self.feeds: list[tuple[Frame, int]] = []
+
+    def content(self) -> bytes:
+        return self._variant.content_around(self._graph)
+
+    def add_frame(self, frame: Frame, chosen: set[Operator]) -> None:
+        subgraph, values = frame.subgraph, frame.samples[0].values
+        source = self._variant.editors[subgraph.index]
+        linked = static_tensors(subgraph) | {
+            tensor.index for tensor in subgraph.tensors if not is_array(tensor)
+        }
+        linked |= {tensor.index for tensor in subgraph.tensors if tensor.index not in values}
+        read = {ABSENT: ABSENT}
+
+        def add(index: int) -> int:
+            tensor = copy.copy(source.graph.tensors[index])
+            if index not in linked:
+                tensor.shape, tensor.shapeSignature = list(values[index].shape), None
+            self._graph.tensors.append(tensor)
+            return len(self._graph.tensors) - 1
+
+        def connect(index: int) -> int:
+            if index not in read:
+                read[index] = add(index)
+                if index not in linked:
+                    self._feed(frame, index, read[index])
+            return read[index]
+
+        for operator in self._with_support(frame, chosen, linked):
+            site, edited = Site(frame, operator), copy.copy(source.originals[operator.index])
+            edited.inputs = list(map(connect, operator.inputs))
+            edited.outputs = [connect(index) if index in linked else add(index) for index in operator.outputs]
+            edited.intermediates = list(map(connect, _listed(edited.intermediates))) or None
+            self._graph.operators.append(edited)
+            self.sites.append(site)
+            for index, new in zip(operator.outputs, edited.outputs, strict=True):
+                if operator in chosen and index not in linked:
+                    self._graph.outputs.append(new)
+                    self.results.append((site, index))
+
+    def _feed(self, frame: Frame, index: int, new: int) -> None:
+        """What planning worked out, from shapes for one, must stay a constant: ops may need to know it."""
+        if frame.caller is None and self._plan.scope.is_static(index):
+            self._editor.fill(new, frame.samples[0].values[index])
+        else:
+            self._graph.tensors[new].name = f"input {len(self.feeds)}"
+            self._graph.inputs.append(new)
+            self.feeds.append((frame, index))
+
+    def _with_support(self, frame: Frame, chosen: set[Operator], linked: set[int]) -> list[Operator]:
+        """Adds the ops that compute weights and shapes and, if any state is needed, all that keep it."""
+        model, subgraph = self._plan.model, frame.subgraph
+        with_state = holds_state(model, subgraph, chosen)
+        kept, needed = [], set[int]()
+        for operator in reversed(subgraph.operators):
+            if (
+                operator in chosen
+                or not needed.isdisjoint(operator.outputs)
+                or (with_state and holds_state(model, subgraph, [operator]))
+            ):
+                kept.append(operator)
+                needed.update(linked.intersection(operator.inputs))
+        return kept[::-1]
+
+
+def _listed(indices: Any) -> list[int]:
+    return [] if indices is None else [int(index) for index in indices]

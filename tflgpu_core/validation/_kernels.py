@@ -1,0 +1,186 @@
+"""Checks the program that is benchmarked, kernel by kernel, against the graph from before the passes.
+
+A twin of the program keeps every kernel's result. NumPy then computes each of them, unfused, from the
+results before it, so that no difference is carried on. The twin has the same kernels, which the driver has
+cached, and must give the program's outputs to the bit; that covers the memory plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tflgpu_core.graph._interpret import interpret
+from tflgpu_core.graph._ir import Graph, Node, Value
+from tflgpu_core.passes._pipeline import PASS_NAMES, run_passes
+from tflgpu_core.planning._transform import Transformed, transform
+from tflgpu_core.runtime._compiled import CompiledModel
+from tflgpu_core.runtime._program import device_errors
+from tflgpu_core.validation._compare import Comparison, Place, Subject, norm
+from tflgpu_core.validation._dataflow import name_of
+from tflgpu_core.validation._op_by_op import PARTED_ROUNDINGS
+from tflgpu_core.validation._tolerances import Tolerance
+from tflgpu_core.validation._trace import Trace
+from tflgpu_kernels._formula import FLOAT32, Map, NDArray, Step, View
+
+# Where two near ties meet in one kernel, nudging all values one way may miss the result.
+_STRAY_SHARE = 1e-3
+
+
+@dataclass(frozen=True)
+class _Partition:
+    lowered: Graph
+    twin: Graph
+    watched: list[Value]  # Of `lowered`: what the twin's outputs stand for.
+
+
+def compare_kernels(
+    compiled: CompiledModel,
+    trace: Trace,
+    build: Callable[[Transformed], CompiledModel],
+    precision: str,
+    tolerance: Tolerance,
+    ops: Sequence[Comparison] = (),
+) -> list[Comparison]:
+    """Each partition gets the CPU's inputs. `ops` are from `compare_ops`, and say which round inside."""
+    plan, samples = trace.plan, trace.frames[0].samples
+    partitions = [_watch(graph, precision) for graph in transform(plan, PASS_NAMES).graphs]
+    twin = build(Transformed(plan, [partition.twin for partition in partitions], []))
+    segments = [segment for segment in plan.segments if segment.on_gpu]
+    initial = {each.name: each.initial for part in partitions for each in part.lowered.variables}
+    slack: dict[int | None, float] = {}
+    for row in ops:
+        if row.place.subgraph == plan.subgraph.index and row.reference_l2:
+            share = PARTED_ROUNDINGS * row.cpu_disagreement_l2 / row.reference_l2
+            slack[row.place.op_index] = max(share, slack.get(row.place.op_index, 0.0))
+    rows: list[Comparison] = []
+    for after_reset, chosen in ((False, samples), (True, samples[:1] if initial else [])):
+        state = dict(initial)
+        for sample in chosen:
+            when = Place("kernel", "", None, plan.subgraph.index, None, sample.step, after_reset)
+            for number, (segment, partition) in enumerate(zip(segments, partitions, strict=True)):
+                inputs = [
+                    np.ascontiguousarray(sample.values.get(index, np.zeros(value.shape, value.dtype)))
+                    for index, value in zip(segment.inputs, partition.lowered.inputs, strict=False)
+                ]
+                with device_errors("running"):
+                    outputs, kept = (
+                        model._program.executors[number].run(inputs) for model in (compiled, twin)
+                    )
+                results = dict(zip(partition.watched, kept, strict=True))
+                inputs += [state[each.name] for each in partition.lowered.variables]
+                place = replace(when, tensor=f"partition {number}")
+                rows += _compare_results(partition.lowered, inputs, results, place, tolerance, slack)
+                for index, actual, expected in zip(segment.outputs, outputs, kept, strict=False):
+                    place = replace(when, role="repeat", tensor=name_of(plan.subgraph.tensors[index]))
+                    rows.append(Subject(place, actual.ravel()).within(expected.ravel(), 0.0))
+                following = partition.lowered.outputs[len(outputs) :]
+                for variable, value in zip(partition.lowered.variables, following, strict=True):
+                    state[variable.name] = results[value]
+        compiled.reset()
+        twin.reset()
+    return rows
+
+
+def _watch(lowered: Graph, precision: str) -> _Partition:
+    """A pass keeps the output of each node that it rewrites, so both graphs know a result as one value.
+
+    What a loop stacks is padded with anything, and is checked through the kernels that read it.
+    """
+    fused = run_passes(lowered)[0]
+    computed = {value for node in lowered.nodes for value in node.outputs} - set(lowered.outputs)
+    inner = [node for node in fused.nodes if isinstance(node, Node) and node.output in computed]
+    # An output is stored as float32, so in fp16 it must be a copy to leave the kernel as it is.
+    copies = list(map(_copy, inner)) if precision == "fp16" else []
+    next_state = fused.outputs[len(fused.outputs) - len(fused.variables) :]
+    outputs = (*fused.outputs, *(node.output for node in copies or inner), *next_state)
+    twin = replace(fused, nodes=(*fused.nodes, *copies), outputs=outputs)
+    return _Partition(lowered, twin, [*lowered.outputs, *(node.output for node in inner)])
+
+
+def _copy(node: Node) -> Node:
+    value, shape = node.output, (node.output.size,)
+    formula = Map(shape, (Step("load", value.dtype, slot=0, view=View.contiguous(shape)),))
+    return Node(formula, (value,), Value(shape, value.dtype), node.sources)
+
+
+def _compare_results(
+    graph: Graph,
+    inputs: Sequence[NDArray],
+    results: Mapping[Value, NDArray],
+    place: Place,
+    tolerance: Tolerance,
+    slack: Mapping[int | None, float],
+) -> list[Comparison]:
+    def compare(value: Value, sources: frozenset[int], expected: NDArray) -> Comparison:
+        ops = ", ".join(map(str, sorted(sources)))
+        here = replace(
+            place, tensor=f"the kernel of op{'s' * (len(sources) > 1)} {ops}", op_index=max(sources)
+        )
+        subject = Subject(here, results[value].ravel())
+        extra = max(slack.get(source, 0.0) for source in sources)
+        if value.dtype.kind == "f" or extra:
+            return subject.against_floats(expected, replace(tolerance, relative=tolerance.relative + extra))
+        return subject.within(expected, 0.0)
+
+    rows, doubted = {}, {}
+    for value, sources, expected in _evaluate(graph, inputs, results, 0.0):
+        rows[value] = compare(value, sources, expected)
+        if not rows[value].passed:
+            doubted[value] = sources, [expected]
+    # A kernel that rounds or decides may give whatever follows from values that are off by a rounding error.
+    for nudge in (-tolerance.rounding, tolerance.rounding) if doubted else ():
+        for value, _, expected in _evaluate(graph, inputs, results, nudge):
+            if value in doubted:
+                doubted[value][1].append(expected)
+    for value, (sources, candidates) in doubted.items():
+        rows[value] = compare(value, sources, _nearest(results[value].ravel(), candidates))
+    return list(rows.values())
+
+
+def _nearest(actual: NDArray, candidates: Sequence[NDArray]) -> NDArray:
+    """What lies between the candidates and is nearest to `actual`, but for a few stray elements."""
+    lowest, highest = np.fmin.reduce(candidates), np.fmax.reduce(candidates)
+    nearest = np.where(np.isfinite(candidates[0]), np.fmin(np.fmax(actual, lowest), highest), candidates[0])
+    if strays := int(_STRAY_SHARE * actual.size):
+        with np.errstate(invalid="ignore"):
+            distance = np.nan_to_num(np.abs(actual.astype(np.float64) - nearest), nan=0.0, posinf=0.0)
+        worst = np.argpartition(distance, -strays)[-strays:]
+        worst = worst[distance[worst] > 0]
+        nearest[worst] = actual[worst]
+    return nearest
+
+
+def _evaluate(
+    graph: Graph, inputs: Sequence[NDArray], results: Mapping[Value, NDArray], nudge: float
+) -> Iterator[tuple[Value, frozenset[int], NDArray]]:
+    """Gives each of `results` as it follows from those before it, with the ops that lie between."""
+    values = {value: _nudged(data, nudge, False) for value, data in zip(graph.inputs, inputs, strict=True)}
+    pending: dict[Value, frozenset[int]] = {}
+    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+    for node in graph.nodes:
+        sources = node.sources.union(*(pending.get(value, ()) for value in node.inputs))
+        sums = node.kind not in ("map", "gather", "concat", "merge", "loop")
+        for value, data in zip(
+            node.outputs, interpret(Graph((), (node,), node.outputs), [], values), strict=True
+        ):
+            values[value] = _nudged(data, nudge, sums)
+            if value in results:
+                yield value, sources, values[value].ravel()
+                values[value] = _nudged(results[value], nudge, False)
+            else:
+                pending[value] = sources
+        for value in node.inputs:
+            if last_reader[value] is node:
+                values.pop(value, None)
+
+
+def _nudged(data: NDArray, nudge: float, is_sum: bool) -> NDArray:
+    """The error of a sum follows the size of its terms, however they cancel."""
+    if not nudge or data.dtype != FLOAT32:
+        return data
+    with np.errstate(all="ignore"):
+        shift = np.abs(data) + norm(data) / np.sqrt(data.size) if is_sum else data / 4
+        return np.where(np.isfinite(data), data + nudge * shift, data).astype(FLOAT32)
