@@ -140,11 +140,20 @@ def _input_spec(key: str | None, described: ZooInput, folder: Path) -> InputSpec
 
 def _check_against_model(entry: Entry) -> None:
     """A mistake in the zoo file stops the run at once, but a bad model only gets its row later."""
-    if not entry.inputs:
+    outputs = [each.output for each in entry.tolerances if each.output is not None]
+    if not entry.inputs and not outputs:
         return
     with suppress(InvalidModelError):
         model = read_model(entry.path)
         check_specs(model, model.entry(entry.signature), entry.input_shapes or {}, entry.inputs)
+        graphs = [model.entry(each.signature) for each in _per_signature(entry)]
+        known = [
+            (at, graph.tensors[index].name) for graph in graphs for at, index in enumerate(graph.outputs)
+        ]
+        for output in outputs:
+            if not any(output in pair for pair in known):
+                listed = ", ".join(f"{at} ({name!r})" for at, name in dict.fromkeys(known))
+                raise UsageError(f"there is no output {output!r}: the model's outputs are {listed}")
 
 
 def _name_uniquely(entries: list[Entry]) -> tuple[Entry, ...]:

@@ -126,11 +126,12 @@ def test_inputs_tolerances_and_fp32_ops_reach_the_entry(tmp_path, m):
     ("text", "cause"),
     [
         ("inputs.imgae.range = [0, 1]", r"there is no input 'imgae': the model's inputs are 0 \('image'\)"),
+        ("tolerances = [{ output = 1, relative = 1 }]", "no output 1: the model's outputs are 0"),
         ('input = "cat.png"', "cat.png.*no such file"),
         ('input = "x.npy"', r"its shape is \[1, 4, 4, 3\], but the input's is \[1, 8, 8, 3\]"),
     ],
 )
-def test_inputs_that_do_not_fit_the_model_stop_the_run(tmp_path, small_model, text, cause):
+def test_an_entry_that_does_not_fit_its_model_stops_the_run(tmp_path, small_model, text, cause):
     (tmp_path / "a.tflite").write_bytes(small_model)
     np.save(tmp_path / "x.npy", np.zeros((1, 4, 4, 3)))
     with pytest.raises(UsageError, match=rf"zoo.toml: models\[0\]: .*{cause}"):
