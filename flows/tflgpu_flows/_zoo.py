@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tflgpu_core._errors import InvalidModelError, UsageError
+from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.tflite._reader import peek_signatures, read_model
 from tflgpu_core.tflite._synthetic import recurrent_model
 from tflgpu_core.validation._input_spec import InputSpec
 from tflgpu_core.validation._inputs import check_specs
 from tflgpu_core.validation._tolerances import ToleranceOverride
+from tflgpu_core.validation._verdict import tolerances_for
 from tflgpu_flows._job import Entry
 from tflgpu_flows._places import cache_folder, write_atomically
 from tflgpu_flows._wheels import fetch_members
@@ -140,20 +142,15 @@ def _input_spec(key: str | None, described: ZooInput, folder: Path) -> InputSpec
 
 def _check_against_model(entry: Entry) -> None:
     """A mistake in the zoo file stops the run at once, but a bad model only gets its row later."""
-    outputs = [each.output for each in entry.tolerances if each.output is not None]
-    if not entry.inputs and not outputs:
+    names_outputs = any(each.output is not None for each in entry.tolerances)
+    if not entry.inputs and not names_outputs:
         return
     with suppress(InvalidModelError):
         model = read_model(entry.path)
         check_specs(model, model.entry(entry.signature), entry.input_shapes or {}, entry.inputs)
-        graphs = [model.entry(each.signature) for each in _per_signature(entry)]
-        known = [
-            (at, graph.tensors[index].name) for graph in graphs for at, index in enumerate(graph.outputs)
-        ]
-        for output in outputs:
-            if not any(output in pair for pair in known):
-                listed = ", ".join(f"{at} ({name!r})" for at, name in dict.fromkeys(known))
-                raise UsageError(f"there is no output {output!r}: the model's outputs are {listed}")
+        for each in _per_signature(entry) if names_outputs else ():
+            plan = make_plan(model, signature=each.signature, input_shapes=each.input_shapes)
+            tolerances_for(plan, "fp32", each.tolerances)
 
 
 def _name_uniquely(entries: list[Entry]) -> tuple[Entry, ...]:

@@ -126,7 +126,7 @@ def test_inputs_tolerances_and_fp32_ops_reach_the_entry(tmp_path, m):
     ("text", "cause"),
     [
         ("inputs.imgae.range = [0, 1]", r"there is no input 'imgae': the model's inputs are 0 \('image'\)"),
-        ("tolerances = [{ output = 1, relative = 1 }]", "no output 1: the model's outputs are 0"),
+        ("tolerances = [{ output = 1, relative = 1 }]", "output 1, but the model's outputs are 0"),
         ('input = "cat.png"', "cat.png.*no such file"),
         ('input = "x.npy"', r"its shape is \[1, 4, 4, 3\], but the input's is \[1, 8, 8, 3\]"),
     ],
