@@ -20,6 +20,9 @@ class GraphBuilder(_builder.GraphBuilder):
         super().__init__(model)
         self.rng = rng
 
+    def subgraph(self):
+        return GraphBuilder(self.model, self.rng)
+
     def constant(self, values, dtype=None, **keywords):
         if not (isinstance(dtype, str) and dtype == "int4"):
             return super().constant(values, dtype, **keywords)
@@ -43,6 +46,3 @@ class ModelBuilder(GraphBuilder):
 
     def __init__(self, seed=0):
         super().__init__(None, np.random.default_rng(seed))
-
-    def subgraph(self):
-        return GraphBuilder(self.model, self.rng)

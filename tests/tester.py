@@ -48,7 +48,7 @@ def random_input(tensor, rng):
 
 
 def assert_close(actual, expected, quantised=False, tolerance=1e-5):
-    """Floats within `tolerance` of the largest value, quantised values within a step, and the rest exactly."""
+    """Floats within `tolerance` of the largest value, quantised values within a step, the rest exactly."""
     expected = np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind == "f":

@@ -64,11 +64,15 @@ def load(pointer: str, address: str, dtype: DType, lanes: int, aligned: bool) ->
     if dtype == FLOAT16:
         function = "vloada_half" if aligned and lanes > 1 else "vload_half"
         return f"{vector(function, lanes)}(0, {pointer} + ({address}))"
+    return convert(
+        read(pointer, address, storage(dtype), lanes, aligned), storage(dtype), register(dtype), lanes
+    )
+
+
+def read(pointer: str, address: str, scalar: str, lanes: int, aligned: bool) -> str:
     if lanes == 1:
-        text = f"{pointer}[{address}]"
-    else:
-        text = f"{'LOAD_ALIGNED' if aligned else 'LOAD'}({storage(dtype)}, {lanes}, {pointer} + ({address}))"
-    return convert(text, storage(dtype), register(dtype), lanes)
+        return f"{pointer}[{address}]"
+    return f"{'LOAD_ALIGNED' if aligned else 'LOAD'}({scalar}, {lanes}, {pointer} + ({address}))"
 
 
 def store(pointer: str, address: str, value: str, dtype: DType, lanes: int, aligned: bool) -> str:

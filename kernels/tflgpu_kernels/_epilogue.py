@@ -14,6 +14,8 @@ from tflgpu_kernels._formula import BOOL, DType, Map, Step, View, row_major_stri
 from tflgpu_kernels._functions import FUNCTIONS
 from tflgpu_kernels._kernel import Operand
 
+_MAY_OVERFLOW = ("add", "sub", "mul", "neg")
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -65,6 +67,10 @@ class Epilogue:
         function = FUNCTIONS[step.op]
         template = function.for_floats if source.kind == "f" else function.for_integers
         assert template is not None, f"{step.op} is not defined on {source}"
+        if step.op in _MAY_OVERFLOW and source.kind == "i" and source.itemsize >= 4:
+            # Signed overflow is undefined, and compilers make use of that. The CPU's kernels wrap.
+            signed = self._type(source)
+            return f"as_{signed}({template.format(*(f'as_u{signed}({each})' for each in arguments))})"
         text = template.format(*arguments, T=self._type(source))
         return self._boolean(text, source) if function.compares else self._wrapped(text, step.dtype)
 

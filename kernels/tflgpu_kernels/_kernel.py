@@ -23,6 +23,7 @@ class Target:
     vector_width: int
     max_work_group: int
     local_memory: int
+    half_arithmetic: bool = False
     staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
 
 
@@ -57,3 +58,4 @@ class Kernel:
     global_size: Shape
     local_size: Shape
     arguments: tuple[int | NDArray, ...]
+    computes_in_half: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tflgpu_kernels._formula import ceil_div
+from tflgpu_kernels._formula import FLOAT16, ceil_div
 from tflgpu_kernels._grid import ceil_power_of_two, choose_lanes, floor_power_of_two, make_grid
 from tflgpu_kernels._kernel import Kernel, Site, Target
 from tflgpu_kernels._product import Product
@@ -106,6 +106,7 @@ def schedule_on_gpu(product: Product, site: Site) -> Kernel:
         site,
         Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
         _POINTERS,
+        in_half=site.target.half_arithmetic and all(each.dtype == FLOAT16 for each in site.operands[:2]),
         op=product,
         tiling=tiling,
         groups_across=groups_across,

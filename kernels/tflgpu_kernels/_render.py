@@ -40,9 +40,19 @@ def fill(template: str, **values: Any) -> str:
 
 
 def render(
-    kind: str, template: str, site: Site, launch: Launch, pointers: Mapping[str, int | NDArray], **values: Any
+    kind: str,
+    template: str,
+    site: Site,
+    launch: Launch,
+    pointers: Mapping[str, int | NDArray],
+    *,
+    in_half: bool = False,
+    **values: Any,
 ) -> Kernel:
-    """Makes a kernel. `pointers` names the operands and constants that the template itself reads."""
+    """Makes a kernel. `pointers` names the operands and constants that the template itself reads.
+
+    A product multiplies in the type `factor`: that of its sums, or half if `in_half`.
+    """
     epilogue = Epilogue(site.tail, site.operands, launch.lanes, launch.aligned)
     arguments: dict[str, int | NDArray] = {**pointers, **epilogue.pointers}
     dtypes = {
@@ -61,10 +71,17 @@ def render(
         """`via` names another pointer into the same buffer."""
         return _c.load(via or pointer, str(address), dtypes[pointer], lanes, aligned)
 
-    def weight(address: object, aligned: bool = launch.aligned, via: str = "") -> str:
-        """Loads a vector of a product's weights, as the type of its sums."""
-        text = load("weights", address, launch.lanes, aligned, via)
-        return _c.convert(text, _c.register(dtypes["weights"]), _c.register(computed), launch.lanes)
+    def load_factor(
+        pointer: str,
+        address: object,
+        lanes: int = launch.lanes,
+        aligned: bool = launch.aligned,
+        via: str = "",
+    ) -> str:
+        if in_half:
+            return _c.read(via or pointer, str(address), "half", lanes, aligned)
+        text = load(pointer, address, lanes, aligned, via)
+        return _c.convert(text, _c.register(dtypes[pointer]), _c.register(computed), lanes)
 
     def finish(row: str, col: str, head: str | None = None) -> str:
         return (
@@ -86,13 +103,15 @@ def render(
         vector_of=_c.vector,
         lane=_c.lane,
         load=load,
-        weight=weight,
+        load_factor=load_factor,
+        factor="half" if in_half else _c.register(computed),
+        convert=_c.convert,
         finish=finish,
         combine=functools.partial(_combine, computed),
         neutral=lambda combiner: _c.literal(neutral_element(combiner, computed), computed),
         **values,
     )
-    return Kernel(kind, source, launch.global_size, launch.local_size, tuple(arguments.values()))
+    return Kernel(kind, source, launch.global_size, launch.local_size, tuple(arguments.values()), in_half)
 
 
 def _combine(dtype: DType, combiner: Combiner, left: str, right: str) -> str:
@@ -107,6 +126,8 @@ def link(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[str]]:
     names: dict[str, str] = {}
     for kernel in kernels:
         names.setdefault(kernel.source, f"{kernel.kind}_{len(names)}")
-    prelude = fill("prelude.cl", is_cpu=target.is_cpu)
+    prelude = fill(
+        "prelude.cl", is_cpu=target.is_cpu, in_half=any(kernel.computes_in_half for kernel in kernels)
+    )
     definitions = [source.replace(NAME, name) for source, name in names.items()]
     return "\n".join([prelude, *definitions]), [names[kernel.source] for kernel in kernels]

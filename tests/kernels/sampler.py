@@ -10,12 +10,13 @@ import numpy as np
 import pyopencl as cl
 
 from tflgpu_core.graph._builder import Builder
-from tflgpu_core.graph._evaluate import evaluate
 from tflgpu_core.graph._expr import call
+from tflgpu_core.graph._interpret import interpret
+from tflgpu_core.graph._loops import scan
 from tflgpu_core.passes._pipeline import run_passes
 from tflgpu_core.runtime._program import Program, describe_target
 from tflgpu_kernels._formula import FLOAT32, INT32, INT64
-from tflgpu_kernels._primitives import Conv, Depthwise, MatMul, Pool, Resample, Window
+from tflgpu_kernels._primitives import Conv, Depthwise, MatMul, Merge, Pool, Resample, Scan, Window
 
 # What each one changes of the device's description, and so which tiles the schedules choose.
 TARGETS = {
@@ -27,7 +28,8 @@ TARGETS = {
 }
 
 
-def sample_graph():
+def sample_graph(inner=False):
+    """`inner` makes the operands of the heavy primitives results, which fp16 stores as halves."""
     b, rng = Builder(), np.random.default_rng(0)
     data = {}
 
@@ -42,12 +44,26 @@ def sample_graph():
     def head(primitive, *constants):
         """With a bias, a residual that has padded channels, and an activation."""
         operands = [
-            given(random(size))
+            b.compute(-given(random(size))) if inner else given(random(size))
             for size in primitive.operand_sizes[: len(primitive.operand_sizes) - len(constants)]
         ]
         y = b.emit(primitive, [*operands, *map(b.constant, constants)], FLOAT32)
         residual = b.pad(given(random(*y.shape[:-1], y.shape[-1] - 3)), [(0, 0)] * (y.rank - 1) + [(1, 2)])
         return b.compute(call("max", y + b.constant(random(y.shape[-1])) + residual, -1))
+
+    def recurrence(batch, cells):
+        weights = b.constant(random(cells, cells) / cells)
+
+        def step(carried, rows):
+            h = b.compute(b.matmul(carried[0], weights) + rows[0] - b.reduce("max", carried[1], [1]))
+            return [h, carried[0]], [h, h * 2]
+
+        state = [given(random(batch, cells)), b.constant(random(batch, cells))]
+        finals, stacks = scan(b, step, state, [given(random(3, batch, cells))])
+        return *finals, *stacks
+
+    def bytes_(*shape):
+        return b.constant(rng.integers(-127, 128, shape, np.int8))
 
     strided = Window((3, 3), (3, 7), stride=(2, 2), before=(1, 1))
     same = Window((3, 3), (11, 11), before=(1, 1))
@@ -69,14 +85,18 @@ def sample_graph():
         b.concat([given(random(5, 6)), given(random(5, 2)), given(random(5, 10))], axis=1),
         b.compute(b.transpose(given(random(21, 5, 3)), (2, 1, 0)) * given(random(5, 1))),
         b.compute(-given(random(70_003))),
+        b.matmul(given(rng.integers(-255, 256, (5, 19), INT32)), bytes_(19, 13)),
+        b.matmul(given(random(60, 64)), bytes_(64, 60)),
+        b.emit(Scan(3, 7, 11, exclusive=True, reverse=True), [given(random(3, 7, 11))], FLOAT32),
+        b.emit(Merge(2, 13, 1, 4, 3), [given(rng.permutation(26).astype(INT64))], INT64),
+        *recurrence(3, 19),
     ]
     return run_passes(b.graph(list(data), outputs))[0], list(data.values())
 
 
 def check(device, target, precision="fp32"):
     """Gives the program's source."""
-    graph, inputs = sample_graph()
-    values = dict(zip(graph.inputs, inputs, strict=True))
+    graph, inputs = sample_graph(inner=precision == "fp16")
     program = Program(
         [graph],
         device,
@@ -84,17 +104,11 @@ def check(device, target, precision="fp32"):
         precision,
         share_memory=False,
     )
-    results = dict(zip(graph.outputs, program.executors[0].run(inputs), strict=True))
-    for node in graph.nodes:
-        values[node.output] = evaluate(
-            node.primitive, [values.get(v, v.data) for v in node.inputs], node.output.dtype
-        )
     # A half has 11 bits, and the errors of up to 261 weights add up.
     tolerance = 2e-3 if precision == "fp16" else 1e-5
-    for value, actual in results.items():
-        expected = values[value].reshape(actual.shape)
+    for actual, expected in zip(program.executors[0].run(inputs), interpret(graph, inputs), strict=True):
         np.testing.assert_allclose(
-            actual, expected, rtol=0, atol=tolerance * np.abs(expected).max() * (value.dtype == FLOAT32)
+            actual, expected, rtol=0, atol=tolerance * np.abs(expected).max() * (actual.dtype == FLOAT32)
         )
     return program.source
 

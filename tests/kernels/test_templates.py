@@ -20,6 +20,14 @@ def test_half_storage(target, device):
     assert "vload_half" in sampler.check(open_device(device), target, "fp16")
 
 
+@pytest.mark.parametrize("target", ["small gpu", "large gpu"])
+def test_half_arithmetic(target, device):
+    opened = open_device(device)
+    if not describe_target(opened, None).half_arithmetic:
+        pytest.skip("the device lacks cl_khr_fp16")
+    assert "half4 w" in sampler.check(opened, target, "fp16")
+
+
 def test_equal_kernels_are_compiled_once(device):
     graph, _ = sampler.sample_graph()
     opened = open_device(device)

@@ -93,7 +93,7 @@ test_refusals = refusal_test(
         "op 1 (RESHAPE) of subgraph 1 is refused: the new shape must be known": wrapping(
             lambda body, x: body.op("RESHAPE", x, body.op("CAST", x, dtype="int32"))
         ),
-        "of the decomposition has no value": wrapping(lambda body, x: body.tensor(SHAPE)),
+        "of subgraph 1 has no value": wrapping(lambda body, x: body.tensor(SHAPE)),
         "must nest at most 16 deep": chain(17, 1),
         "expand to at most 100,000 ops": chain(12, 4),
     }

@@ -1,4 +1,4 @@
-"""Builds loops. A body is traced once over placeholders, and only what depends on the last step stays in it."""
+"""Builds loops. A body is traced once over placeholders; only what depends on the last step stays in it."""
 
 from __future__ import annotations
 

@@ -79,6 +79,8 @@ def inline(
 ) -> list[Argument]:
     """The results of the subgraph that has this role for the op. The CPU runs it where `condition` holds."""
     body = callees(op.scope.model, op.operator)[role]
+    if any(tensor.is_variable for tensor in body.tensors):
+        raise Unsupported(f"its {role} must have no variable tensor: the CPU resets those as it allocates")
     scope = op.scope.nested(body, condition)
     passed = ["RESOURCE" if isinstance(item, Handle) else item.dtype.name.upper() for item in given]
     taken = [body.tensors[index].type for index in body.inputs]

@@ -16,7 +16,8 @@ from tflgpu_core.ops._registry import DEFINITIONS, lowers
 ENTRY_POINT_GROUP = "tflgpu.custom_ops"
 CustomFunction = Callable[[list[Any], bytes, Any], Any]
 
-_registered: set[str] = set()
+# A user's definition takes the place of any built-in one but these.
+_RESERVED = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D", "Resampler")
 
 
 def register_custom_op(name: str, function: CustomFunction) -> None:
@@ -29,15 +30,14 @@ def register_custom_op(name: str, function: CustomFunction) -> None:
     """
     if not isinstance(name, str) or not name or not callable(function):
         raise UsageError(f"a custom op needs a name and a function, not {name!r} and {function!r}")
-    if (True, name) in DEFINITIONS and name not in _registered:
+    if name in _RESERVED:
         raise UsageError(f"the custom op {name} is built in, and cannot be replaced")
-    _registered.add(name)
     lowers(name, custom=True)(functools.partial(_lower, function))
 
 
 def load_installed(names: set[str]) -> None:
     """Registers those of these custom ops that an installed package defines. No other package is imported."""
-    missing = {name for name in names if (True, name) not in DEFINITIONS}
+    missing = {name for name in names.difference(_RESERVED) if not _is_registered(name)}
     if not missing:
         return
     from importlib.metadata import entry_points  # Slow to import, and few models need it.
@@ -51,6 +51,11 @@ def load_installed(names: set[str]) -> None:
                     f"cannot load the custom op {entry.name} from {entry.value}: {error!r}"
                 ) from error
             register_custom_op(entry.name, function)
+
+
+def _is_registered(name: str) -> bool:
+    definition = DEFINITIONS.get((True, name))
+    return definition is not None and isinstance(definition.lowering, functools.partial)
 
 
 def _lower(function: CustomFunction, op: Op) -> list[Expr]:

@@ -27,7 +27,8 @@ def partition(
 ) -> list[Segment]:
     """Puts each op in the earliest segment of its side that its inputs allow.
 
-    Ops that share state keep their order, and on the CPU one segment. Unless told, it starts on the side that gives the fewest partitions.
+    Ops that share state keep their order, and on the CPU one segment.
+    Unless told, it starts on the side that gives the fewest partitions.
     """
     together = state.span([operator.index for operator in operators if operator.index not in on_gpu])
     groups = [[operator] for operator in operators if operator.index not in together]

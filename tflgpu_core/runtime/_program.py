@@ -36,6 +36,7 @@ def describe_target(device: cl.Device, schedule: str | None) -> Target:
         device.native_vector_width_float,
         min(device.max_work_group_size, device.max_work_item_sizes[0]),
         device.local_mem_size,
+        "cl_khr_fp16" in device.extensions.split(),
     )
 
 
@@ -52,9 +53,10 @@ class Program:
         in_float: frozenset[int] = frozenset(),
     ) -> None:
         self.target = target
-        self.arithmetic = "fp32"
         codes = [generate(graph, target, precision, in_float) for graph in graphs]
-        self.source, names = link([call.kernel for code in codes for call in code.calls], target)
+        kernels = [call.kernel for code in codes for call in code.calls]
+        self.arithmetic = "fp16" if any(kernel.computes_in_half for kernel in kernels) else "fp32"
+        self.source, names = link(kernels, target)
         options = ["-cl-denorms-are-zero", "-w"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")

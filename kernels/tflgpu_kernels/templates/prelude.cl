@@ -1,3 +1,6 @@
+{% if in_half %}
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+{% endif %}
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define WITHIN(position, extent) ((uint)(position) < (uint)(extent))

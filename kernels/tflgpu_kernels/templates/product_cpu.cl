@@ -48,7 +48,7 @@
         #pragma unroll {{ op.channels if op.channels <= 3 else 1 }}
         for (long c = 0; c < {{ op.channels }}; ++c) {
 {% for j in range(block) %}
-          const {{ vector }} w{{ j }} = {{ weight("c * %d + %s" % (weight_row, j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
+          const {{ vector }} w{{ j }} = {{ load_factor("weights", "c * %d + %s" % (weight_row, j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
 {% endfor %}
 {% for i in range(strip) %}
           const {{ scalar }} x{{ i }} = {{ load("x", "c", 1, via="pixel%d" % i) }};

@@ -4,7 +4,8 @@
 {% block body %}
 {% set across, down, splits = tiling.across, tiling.down, tiling.splits %}
 {% set strip = tiling.strip %}
-{% set inputs = vector_of(scalar, quad) %}
+{% set inputs = vector_of(factor, quad) %}
+{% set factors = vector_of(factor, lanes) %}
 {% set steps = op.depth // quad %}
 {{ locate_work_group(op, groups_across, groups_down) -}}
   const uint item = get_local_id(0);
@@ -23,13 +24,12 @@
     const int k = in_depth ? wanted : 0;
 {{ locate_tap(op, "k") -}}
 {% for c in range(quad) %}
-    const {{ vector }} w{{ c }} = in_depth ? {{ weight("(k + %d) * %d" % (c, op.groups * op.filters)) }} : ({{ vector }})0;
+    const {{ factors }} w{{ c }} = in_depth ? {{ load_factor("weights", "(k + %d) * %d" % (c, op.groups * op.filters)) }} : ({{ factors }})0;
 {% endfor %}
 {% for i in range(strip) %}
-    const {{ inputs }} x{{ i }} = in_depth && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i, quad) }} : ({{ inputs }})0;
-{% for c in range(quad) %}
-    acc{{ i }} += {{ lane("x%d" % i, c, quad) }} * w{{ c }};
-{% endfor %}
+    const {{ inputs }} x{{ i }} = in_depth && {{ in_image(op, i) }} ? {{ load_factor("x", "start%d + within" % i, quad) }} : ({{ inputs }})0;
+{% set products %}{% for c in range(quad) %}{{ " + " if c }}{{ lane("x%d" % i, c, quad) }} * w{{ c }}{% endfor %}{% endset %}
+    acc{{ i }} = acc{{ i }} + {{ convert(products, factor, scalar, lanes) }};
 {% endfor %}
   }
 {% if splits > 1 %}

@@ -7,7 +7,7 @@
       {{ vector }} total = 0;
       #pragma unroll 8
       for (int k = 0; k < {{ op.depth }}; ++k)
-        total += {{ load("x", "row * %d + k" % op.depth, 1) }} * {{ weight("first + k * %d" % op.filters) }};
+        total += {{ load("x", "row * %d + k" % op.depth, 1) }} * {{ load_factor("weights", "first + k * %d" % op.filters) }};
       {{ finish("row", "col", "total") }}
 {% endcall %}
 {% endblock %}

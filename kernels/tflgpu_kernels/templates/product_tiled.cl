@@ -1,8 +1,11 @@
 {# Two stages of local memory: while one is multiplied, the next is fetched into registers.
-   A work-item's outputs are 4×4 blocks spread across the tile, so that local reads do not conflict. #}
+   A work-item's outputs are 4×4 blocks spread across the tile, so that local reads do not conflict.
+   In half arithmetic only the sums of one stage are halves. #}
 {% extends "kernel.cl" %}
 {% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image %}
 {% block body %}
+{% set factors = factor + "4" %}
+{% set sums = "acc" if factor == scalar else "part" %}
 {% set items = tiling.work_group %}
 {% set across = tiling.filters // tiling.item_filters %}
 {% set down = tiling.pixels // tiling.item_pixels %}
@@ -11,8 +14,8 @@
 {% set w_fetches = -(-tiling.step * vectors // items) %}
 {% set row_blocks, col_blocks = tiling.item_pixels // 4, tiling.item_filters // 4 %}
 {% set stages = -(-op.depth // tiling.step) %}
-  __local {{ vector }} x_tile[2][{{ tiling.step }}][{{ tiling.pixels // 4 + 1 }}];
-  __local {{ vector }} w_tile[2][{{ tiling.step }}][{{ vectors }}];
+  __local {{ factors }} x_tile[2][{{ tiling.step }}][{{ tiling.pixels // 4 + 1 }}];
+  __local {{ factors }} w_tile[2][{{ tiling.step }}][{{ vectors }}];
 {{ locate_work_group(op, groups_across, groups_down) -}}
   const uint item = get_local_id(0);
   const int x_k = item % {{ quads }} * 4, x_pixel = item / {{ quads }};
@@ -21,25 +24,28 @@
   weights += MIN(group_across * {{ tiling.filters }} + w_vector * 4, {{ op.filters - 4 }});
 {% for i in range(x_fetches) %}
 {{ locate_pixel(op, i, "group_down * %d + x_pixel + %d" % (tiling.pixels, i * items // quads)) -}}
-  {{ vector }} x_next{{ i }};
+  {{ factors }} x_next{{ i }};
 {% endfor %}
 {% for i in range(w_fetches) %}
-  {{ vector }} w_next{{ i }};
+  {{ factors }} w_next{{ i }};
 {% endfor %}
+{% macro zeros(type, stem) %}
 {% for i in range(tiling.item_pixels) %}
-  {{ vector }} {% for j in range(col_blocks) %}acc{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
+  {{ type }} {% for j in range(col_blocks) %}{{ stem }}{{ i }}_{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
 
 {% endfor %}
+{% endmacro %}
+{{ zeros(vector, "acc") -}}
 
 {% macro fetch(stage) %}
     const int k = {{ stage }} * {{ tiling.step }} + x_k;
 {{ locate_tap(op, "k") -}}
 {% for i in range(x_fetches) %}
-    x_next{{ i }} = k < {{ op.depth }} && {{ in_image(op, i) }} ? {{ load("x", "start%d + within" % i) }} : ({{ vector }})0;
+    x_next{{ i }} = k < {{ op.depth }} && {{ in_image(op, i) }} ? {{ load_factor("x", "start%d + within" % i) }} : ({{ factors }})0;
 {% endfor %}
 {% for i in range(w_fetches) %}
 {% set k = "(%s * %d + w_k + %d)" % (stage, tiling.step, i * items // vectors) %}
-    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ weight("%s * %d" % (k, op.groups * op.filters)) }} : ({{ vector }})0;
+    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ load_factor("weights", "%s * %d" % (k, op.groups * op.filters)) }} : ({{ factors }})0;
 {% endfor %}
 {% endmacro %}
   {
@@ -51,7 +57,7 @@
 {% for i in range(x_fetches) %}
     {{ "if (x_pixel + %d < %d) " % (i * items // quads, tiling.pixels) if tiling.pixels * quads % items else "" }}{
 {% for c in range(4) %}
-      ((__local {{ scalar }} *)x_tile[side][x_k + {{ c }}])[x_pixel + {{ i * items // quads }}] = x_next{{ i }}.s{{ c }};
+      ((__local {{ factor }} *)x_tile[side][x_k + {{ c }}])[x_pixel + {{ i * items // quads }}] = x_next{{ i }}.s{{ c }};
 {% endfor %}
     }
 {% endfor %}
@@ -61,20 +67,28 @@
 {% endfor %}
     barrier(CLK_LOCAL_MEM_FENCE);
 {{ fetch("(stage + 1)") -}}
+{% if sums != "acc" %}
+{{ zeros(factors, sums) -}}
+{% endif %}
     #pragma unroll
     for (int c = 0; c < {{ tiling.step }}; ++c) {
 {% for j in range(col_blocks) %}
-      const {{ vector }} w{{ j }} = w_tile[side][c][my_across + {{ j * across }}];
+      const {{ factors }} w{{ j }} = w_tile[side][c][my_across + {{ j * across }}];
 {% endfor %}
 {% for b in range(row_blocks) %}
-      const {{ vector }} x{{ b }} = x_tile[side][c][my_down + {{ b * down }}];
+      const {{ factors }} x{{ b }} = x_tile[side][c][my_down + {{ b * down }}];
 {% for i in range(4) %}
 {% for j in range(col_blocks) %}
-      acc{{ b * 4 + i }}_{{ j }} += x{{ b }}.s{{ i }} * w{{ j }};
+      {{ sums }}{{ b * 4 + i }}_{{ j }} += x{{ b }}.s{{ i }} * w{{ j }};
 {% endfor %}
 {% endfor %}
 {% endfor %}
     }
+{% for i in range(tiling.item_pixels) if sums != "acc" %}
+{% for j in range(col_blocks) %}
+    acc{{ i }}_{{ j }} += {{ convert("part%d_%d" % (i, j), factor, scalar, 4) }};
+{% endfor %}
+{% endfor %}
   }
 
   const int first_pixel = group_down * {{ tiling.pixels }} + my_down * 4;

@@ -1,4 +1,4 @@
-"""Runs at compile time the part of a loop that only counts. That gives its length, and each step's indices."""
+"""Runs at compile time the part of a loop that only counts. That gives its length and its indices."""
 
 from __future__ import annotations
 

@@ -76,7 +76,8 @@ class _Body:
         graph = callees(op.scope.model, op.operator)["body"]
         if not len(given) == len(graph.inputs) == len(graph.outputs):
             raise InvalidModelError(
-                f"it has {len(given)} inputs, but its body has {len(graph.inputs)} and gives {len(graph.outputs)}"
+                f"it has {len(given)} inputs, "
+                f"but its body has {len(graph.inputs)} and gives {len(graph.outputs)}"
             )
         initial: dict[int | Handle, Array] = {
             position: item
@@ -105,7 +106,8 @@ class _Body:
                 raise InvalidModelError(f"its body changes the type of input {key}")
             if following.shape != array.shape:
                 raise Unsupported(
-                    f"its body must keep each value's shape, and not turn {list(array.shape)} into {list(following.shape)}"
+                    f"its body must keep each value's shape, "
+                    f"and not turn {list(array.shape)} into {list(following.shape)}"
                 )
             self._carries[key] = Carry(array, current[key], following)
         if any(
