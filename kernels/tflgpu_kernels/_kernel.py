@@ -32,6 +32,7 @@ class Operand:
     """A buffer as it is stored. `data` is set if it is a constant, which a schedule may then repack."""
 
     dtype: DType
+    size: int
     data: NDArray | None = None
 
 
@@ -43,6 +44,7 @@ class Site:
     tail: Map
     result: DType
     target: Target
+    choice: int = 0  # Which of the schedule's candidates. The first is the one that it expects to be fastest.
 
 
 @dataclass(frozen=True)
@@ -59,3 +61,4 @@ class Kernel:
     local_size: Shape
     arguments: tuple[int | NDArray, ...]
     computes_in_half: bool = False
+    choices: int = 1  # How many candidates the schedule has for this site.

@@ -13,14 +13,15 @@ from tflgpu_kernels._window import strip_starts
 
 # The pixels of one work-item stay in the first-level cache while its weights stream past, or the reverse.
 _CHUNK_BYTES = 48 * 1024
+_CANDIDATES = 4
 _MAX_STRIP = 8
 _MAX_VECTORS = 8
 # Independent multiply-adds that it takes to keep two units of four cycles' latency busy.
 _PIPELINE_DEPTH = 8
 
 
-def _choose_tile(width: int, vectors: int, registers: int) -> tuple[int, int]:
-    """The (pixels, vectors) tile that takes the fewest issue slots, padding included."""
+def _rank_tiles(width: int, vectors: int, registers: int) -> list[tuple[int, int]]:
+    """The (pixels, vectors) tiles that take the fewest issue slots, padding included."""
 
     def cost(tile: tuple[int, int]) -> float:
         strip, block = tile
@@ -34,7 +35,7 @@ def _choose_tile(width: int, vectors: int, registers: int) -> tuple[int, int]:
         for block in range(min(vectors, 2), min(vectors, _MAX_VECTORS) + 1)
         if strip * block + (block if strip > 1 else 0) + 1 <= registers
     ]
-    return min(tiles, key=cost)
+    return sorted(tiles, key=cost)[:_CANDIDATES]
 
 
 def _pack(weights: NDArray, product: Product, lanes: int, block: int) -> NDArray:
@@ -51,7 +52,8 @@ def schedule_on_cpu(product: Product, site: Site) -> Kernel:
     window, target = product.window, site.target
     lanes = choose_lanes(product.filters, target)
     vectors = ceil_div(product.filters, lanes)
-    strip, block = _choose_tile(window.output[1], vectors, registers=32 if target.vector_width >= 16 else 16)
+    candidates = _rank_tiles(window.output[1], vectors, registers=32 if target.vector_width >= 16 else 16)
+    strip, block = candidates[site.choice]
     starts = strip_starts(window.output[1], strip)
     blocks = ceil_div(vectors, block)
     tiles = product.images * window.output[0] * len(starts)
@@ -82,6 +84,7 @@ def schedule_on_cpu(product: Product, site: Site) -> Kernel:
         site,
         Launch(global_size, (1, 1, 1), lanes, aligned=product.filters % lanes == 0),
         pointers,
+        choices=len(candidates),
         op=product,
         strip=strip,
         strips=len(starts),

@@ -52,5 +52,15 @@ def _in_work_groups(primitive: Reduce, site: Site) -> Kernel:
     groups_across = ceil_div(vectors, across)
     groups = groups_across * ceil_div(primitive.outer, down)
     launch = Launch((groups * work_group,), (work_group,), lanes, aligned=True)
-    shape = {"across": across, "splits": splits, "down": down, "groups_across": groups_across}
-    return render("reduce", "reduce_gpu.cl", site, launch, {"x": 0}, op=primitive, **shape)
+    return render(
+        "reduce",
+        "reduce_gpu.cl",
+        site,
+        launch,
+        {"x": 0},
+        op=primitive,
+        across=across,
+        splits=splits,
+        down=down,
+        groups_across=groups_across,
+    )

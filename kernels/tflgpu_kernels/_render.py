@@ -47,6 +47,7 @@ def render(
     pointers: Mapping[str, int | NDArray],
     *,
     in_half: bool = False,
+    choices: int = 1,
     **values: Any,
 ) -> Kernel:
     """Makes a kernel. `pointers` names the operands and constants that the template itself reads.
@@ -111,7 +112,9 @@ def render(
         neutral=lambda combiner: _c.literal(neutral_element(combiner, computed), computed),
         **values,
     )
-    return Kernel(kind, source, launch.global_size, launch.local_size, tuple(arguments.values()), in_half)
+    return Kernel(
+        kind, source, launch.global_size, launch.local_size, tuple(arguments.values()), in_half, choices
+    )
 
 
 def _combine(dtype: DType, combiner: Combiner, left: str, right: str) -> str:

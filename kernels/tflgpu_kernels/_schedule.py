@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import assert_never
 
 from tflgpu_kernels._formula import DType, Map, Step
@@ -30,25 +30,35 @@ from tflgpu_kernels._streaming import schedule_concat, schedule_gather, schedule
 from tflgpu_kernels._window import schedule_window
 
 
-def _make_site(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Site:
-    if isinstance(primitive, Fused):
-        tail = primitive.tail
-    elif isinstance(primitive, Map):
-        tail = primitive
-    else:
-        tail = Map(primitive.shape, (Step("head", result),))
-    return Site(tuple(operands), tail, result, target)
+@dataclass(frozen=True)
+class Problem:
+    """A primitive to compute from these operands, and to store as `result`."""
+
+    primitive: Primitive
+    operands: tuple[Operand, ...]
+    result: DType
+    target: Target
+
+    def kernel(self, choice: int = 0) -> Kernel:
+        primitive = self.primitive
+        if isinstance(primitive, Fused):
+            tail = primitive.tail
+        elif isinstance(primitive, Map):
+            tail = primitive
+        else:
+            tail = Map(primitive.shape, (Step("head", self.result),))
+        return _schedule(primitive, Site(self.operands, tail, self.result, self.target, choice))
 
 
-def schedule(primitive: Primitive, operands: Sequence[Operand], result: DType, target: Target) -> Kernel:
-    """The kernel that computes a primitive and stores it as `result`."""
-    site = _make_site(primitive, operands, result, target)
+def _schedule(primitive: Primitive, site: Site) -> Kernel:
     head = primitive.head if isinstance(primitive, Fused) else primitive
     match head:
         case Map():
             return schedule_map(head, site)
         case Conv() | MatMul():
-            return (schedule_on_gpu if target.schedule == "gpu" else schedule_on_cpu)(as_product(head), site)
+            return (schedule_on_gpu if site.target.schedule == "gpu" else schedule_on_cpu)(
+                as_product(head), site
+            )
         case Depthwise() | Pool():
             return schedule_window(head, site)
         case Reduce():

@@ -188,3 +188,16 @@ def test_state_persists_until_reset(compile_model, m, stateful):
 def test_importing_loads_no_driver():
     code = "import sys, tflgpu_core; print({'pyopencl', 'prefect', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_ops_can_keep_fp32_where_fp16_overflows(m, compile_model):
+    total = m.op("SUM", m.input((2, 64)), [1], keep_dims=True)
+    content = m.build(m.op("MEAN", total, [0]))
+    x = np.full((2, 64), 2000, np.float32)
+    results = [
+        compile_model(content, precision="fp16", keep_fp32=kept).run([x])[0].item()
+        for kept in ([], ["SUM"], [0])
+    ]
+    assert results == [np.inf, 128_000, 128_000]
+    with pytest.raises(TflgpuError, match="keep_fp32 names 'SUN'"):
+        compile_model(content, keep_fp32=["SUN"])

@@ -122,3 +122,10 @@ def test_a_broken_entry_point_is_named(m, install):
     install("my_ops:missing")
     with pytest.raises(TflgpuError, match="cannot load the custom op Mine from my_ops:missing"):
         placement(m)
+
+
+def test_a_definition_takes_the_place_of_the_built_in_gru(m, monkeypatch):
+    name = "UNIDIRECTIONAL_SEQUENCE_GRU"
+    monkeypatch.setitem(DEFINITIONS, (True, name), DEFINITIONS[True, name])
+    register_custom_op(name, lambda inputs, options, xp: -inputs[0])
+    assert make_plan(read_model(m.build(m.custom(name, m.input(SHAPE))))).ops[0].on_gpu

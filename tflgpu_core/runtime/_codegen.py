@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value, row_pitch
 from tflgpu_core.runtime._code import Call, Code, Instruction, Move, Ref, Repeat, block_bytes
 from tflgpu_core.runtime._one_kernel import in_one_kernel
 from tflgpu_kernels._formula import FLOAT16, FLOAT32
-from tflgpu_kernels._kernel import Operand, Target
+from tflgpu_kernels._kernel import Kernel, Operand, Target
 from tflgpu_kernels._loop import Walk, runs_best_in_one_kernel
-from tflgpu_kernels._schedule import schedule
+from tflgpu_kernels._schedule import Problem
 
 _WEIGHTED = ("conv", "depthwise", "matmul")
 
+# Picks one of the kernels that solve a problem.
+Chooser = Callable[[Problem], Kernel]
 
-def generate(graph: Graph, target: Target, precision: str, in_float: frozenset[int] = frozenset()) -> Code:
+
+def generate(
+    graph: Graph,
+    target: Target,
+    precision: str,
+    in_float: frozenset[int] = frozenset(),
+    choose: Chooser = Problem.kernel,
+) -> Code:
     """In fp16, weights and inner activations are stored as halves, but not those of the ops `in_float`.
 
     What crosses the edge of a graph or a loop, and so all state, keeps its own type.
     """
-    return _Generator(graph, precision == "fp16", in_float).code(target)
+    return _Generator(graph, precision == "fp16", in_float, choose).code(target)
 
 
 class _Generator:
-    def __init__(self, graph: Graph, half: bool, in_float: frozenset[int]) -> None:
+    def __init__(self, graph: Graph, half: bool, in_float: frozenset[int], choose: Chooser) -> None:
+        self._choose = choose
         self._graph, self._half, self._in_float = graph, half, in_float
         self._homes: dict[Value, Ref] = {}  # For the values that are not blocks themselves.
         self._at_an_edge = set(_edges(graph))
@@ -84,8 +94,11 @@ class _Generator:
             weights = node.inputs[1]
             if weights.data is not None and weights.dtype == FLOAT32:
                 refs[1] = Ref(Value(weights.shape, FLOAT16, weights.data.astype(FLOAT16)))
-        operands = [Operand(ref.block.dtype, None if ref.walks else ref.block.data) for ref in refs]
-        kernel = schedule(node.primitive, operands, result.block.dtype, target)
+        operands = tuple(
+            Operand(ref.block.dtype, value.size, None if ref.walks else ref.block.data)
+            for value, ref in zip(node.inputs, refs, strict=True)
+        )
+        kernel = self._choose(Problem(node.primitive, operands, result.block.dtype, target))
         arguments, moved = [], output.size * result.block.dtype.itemsize
         for item in kernel.arguments:
             if isinstance(item, int):

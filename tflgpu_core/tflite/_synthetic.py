@@ -57,10 +57,12 @@ def _gru(net: _Network, x: Tensor, steps: int, batch: int, inputs: int, cells: i
 CELLS: dict[str, Callable[[_Network, Tensor, int, int, int, int], Tensor]] = {"lstm": _lstm, "gru": _gru}
 
 
-def recurrent_model(cell: str, *, steps: int, batch: int, inputs: int, cells: int) -> bytes:
+def recurrent_model(
+    cell: str, *, steps: int, batch: int, inputs: int, cells: int, head: bool = True
+) -> bytes:
     """From `features[steps, batch, inputs]` to `scores[steps, batch, 10]`: a fused op and a dense softmax.
 
-    The same arguments give the same bytes.
+    Without `head` the op's sequence is the output. The same arguments give the same bytes.
     """
     check_choice("cell", cell, CELLS)
     if min(steps, batch, inputs, cells) < 1:
@@ -73,9 +75,11 @@ def recurrent_model(cell: str, *, steps: int, batch: int, inputs: int, cells: in
     net.model.description = f"Synthetic {cell.upper()} with untrained weights"
     features = net.input((steps, batch, inputs), name="features")
     sequence = CELLS[cell](net, features, steps, batch, inputs, cells)
-    head, shape = (
+    if not head:
+        return net.build(sequence)
+    dense, shape = (
         [net.weights(_CLASSES, cells, gain=3), net.weights(_CLASSES, gain=0.5)],
         (steps, batch, _CLASSES),
     )
-    logits = net.op("FULLY_CONNECTED", sequence, *head, shape=shape, keep_num_dims=True, version=5)
+    logits = net.op("FULLY_CONNECTED", sequence, *dense, shape=shape, keep_num_dims=True, version=5)
     return net.build(*net.op("SOFTMAX", logits, outputs=[net.tensor(shape, name="scores")], beta=1.0))
