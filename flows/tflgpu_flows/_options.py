@@ -1,0 +1,21 @@
+"""The options and exit codes that commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+FINDING, UNUSABLE = 1, 2
+
+KeepOnCpu = Annotated[str, Option(help="Op names and node indices to keep off the GPU, separated by commas.")]
+MaxPartitions = Annotated[
+    int | None, Option(min=1, help="Use only the N largest partitions; by default all, or 1 for classic.")
+]
+QuantizedOps = Annotated[bool, Option(help="Whether ops on quantised activations may go to the GPU.")]
+
+
+def split(listed: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+
+
+def split_ops(listed: str) -> tuple[str | int, ...]:
+    return tuple(int(item) if item.isdecimal() else item for item in split(listed))

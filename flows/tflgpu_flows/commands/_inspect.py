@@ -1,0 +1,37 @@
+"""`tflgpu inspect`"""
+
+import gc
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tflgpu_flows._options import KeepOnCpu, MaxPartitions, QuantizedOps, split_ops
+
+
+def inspect(
+    model: Annotated[Path, Argument(help="A .tflite file.", readable=False)],
+    profile: Annotated[str, Option(help="The set of support rules.")] = "full",
+    signature: Annotated[str | None, Option(help="The signature; by default subgraph 0.")] = None,
+    keep_on_cpu: KeepOnCpu = "",
+    max_partitions: MaxPartitions = None,
+    quantized_ops: QuantizedOps = True,
+    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+) -> None:
+    """Show which ops would run on the GPU, and why the others would not. Needs no device."""
+    gc.disable()  # Nearly all that planning allocates lives until the process ends, a moment later.
+    from tflgpu_core.planning._plan import make_plan
+    from tflgpu_core.tflite._reader import read_model
+    from tflgpu_flows._inspect import coverage_json, coverage_text
+
+    plan = make_plan(
+        read_model(model),
+        profile=profile,
+        signature=signature,
+        keep_on_cpu=split_ops(keep_on_cpu),
+        max_partitions=max_partitions,
+        quantized_ops=quantized_ops,
+    )
+    typer.echo(json.dumps(coverage_json(plan)) if as_json else coverage_text(plan))
