@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -34,7 +35,13 @@ class CompiledModel:
         *,
         precision: str = "fp32",
         schedule: str | None = None,
+        tune_seconds: float | None = None,
+        tuning_folder: Path | None = None,
     ) -> None:
+        """`tune_seconds` is the autotuner's budget: None for the default kernels, 0 for stored winners only.
+
+        Winners are kept in `tuning_folder`, by default the user's cache.
+        """
         plan = self._plan = transformed.plan
         opened = open_device(device)
         in_float = frozenset(op.index for op in plan.subgraph.operators if plan.options.keeps_fp32(op))
