@@ -1,55 +1,30 @@
-"""Faults are planted by compiling a model whose constants differ from those that the CPU runs."""
+"""Verdicts on models without state, right ones and ones with a planted fault."""
 
-import pickle
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from judging import failures, judge, plant_in_lowering
 from models import ModelBuilder
 from tflgpu_core._errors import InterpreterError, UsageError
+from tflgpu_core.passes import _pipeline
+from tflgpu_core.passes._attach_epilogues import attach_epilogues
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
-from tflgpu_core.runtime._compiled import CompiledModel
 from tflgpu_core.runtime._interpreter import KERNEL_SETS, CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._compare import TOLERANCES, Subject, is_mostly_flat, is_nearly_constant
-from tflgpu_core.validation._inputs import make_inputs
+from tflgpu_core.validation._inputs import make_inputs, make_steps
 from tflgpu_core.validation._reference import run_reference
-from tflgpu_core.validation._verdict import validate
+from tflgpu_core.validation._tolerances import TOLERANCES, ToleranceOverride
 
-FP32 = TOLERANCES["fp32"]
 RAMP = np.linspace(-1, 1, 2000, dtype=np.float32)
 WEIGHTS = np.random.default_rng(0).uniform(-1, 1, (12, 16)).astype(np.float32)
 INT8_WEIGHTS = np.round(WEIGHTS * 127).astype(np.int8)
 
 
-@pytest.fixture
-def judge(device):
-    """`fault` is a constant and its replacement; `edit` changes the list of references."""
-
-    def judge(content, *, fault=None, only_in_program=False, edit=list, precision="fp32", **options):
-        def build(plan, fault=None if only_in_program else fault):
-            if fault:
-                damaged = bytes(plan.model.content).replace(*(array.tobytes() for array in fault))
-                assert damaged != plan.model.content
-                plan = make_plan(
-                    read_model(damaged), signature=plan.signature, input_shapes=plan.input_shapes
-                )
-            return CompiledModel(transform(plan), device, precision=precision)
-
-        plan = make_plan(read_model(content), **options)
-        inputs = make_inputs(plan, 0)
-        references = [pickle.loads(pickle.dumps(run_reference(plan, inputs, name))) for name in KERNEL_SETS]
-        return validate(
-            build(plan, fault), plan, inputs, edit(references), precision=precision, recompile=build
-        )
-
-    return judge
-
-
 def roles(verdict):
-    return [(comparison.role, comparison.passed) for comparison in verdict.comparisons]
+    return {row.place.role for row in verdict.comparisons}
 
 
 def dense(m, bias=0.0, rows=4):
@@ -57,14 +32,29 @@ def dense(m, bias=0.0, rows=4):
     return m.op("FULLY_CONNECTED", m.input((rows, 16)), WEIGHTS, np.full(12, bias), outputs=[y])[0]
 
 
-def subject(actual):
-    return Subject(0, "y", "output", np.asarray(actual))
+def with_other_weights(right, wrong):
+    """Makes the benchmarked program, and that alone, from a changed file."""
+
+    def program(plan, build):
+        damaged = bytes(plan.model.content).replace(right.tobytes(), wrong.tobytes())
+        assert damaged != plan.model.content
+        return build(transform(make_plan(read_model(damaged))))
+
+    return program
 
 
-def changed(array, position, value):
-    array = array.copy()
-    array[position] = value
-    return array
+def plant_in_epilogues(monkeypatch, factor):
+    """The pass that attaches epilogues also scales the weights."""
+
+    def wrong(node, context):
+        fused = attach_epilogues(node, context)
+        if fused is None or fused.kind != "matmul":
+            return fused
+        x, weights, *others = fused.inputs
+        return replace(fused, inputs=(x, replace(weights, data=weights.data * np.float32(factor)), *others))
+
+    passes = tuple(wrong if rewrite is attach_epilogues else rewrite for rewrite in _pipeline._PASSES)
+    monkeypatch.setattr(_pipeline, "_PASSES", passes)
 
 
 def test_inputs_are_seeded_and_valid(m):
@@ -107,130 +97,97 @@ def test_the_cpu_runner_gives_the_cause_in_one_line(m):
         CpuRunner(content, "fast", 1)
 
 
-@pytest.mark.parametrize(
-    ("actual", "expected", "fault"),
-    [
-        (RAMP * 1.0009, RAMP, ""),
-        (RAMP * 1.0011, RAMP, "L2 error"),
-        (changed(RAMP, 7, 0), RAMP, "L2 error"),
-        (RAMP * 0, RAMP * 1e-5, "L2 error"),
-        (RAMP * 1e-6, RAMP * 0, ""),
-        (RAMP * -1e38, RAMP * 1e38, "L2 error"),
-        (RAMP[None], RAMP, "float32[1, 2000], not float32[2000]"),
-        (RAMP.astype(np.float64), RAMP, "float64"),
-        (changed(RAMP, 0, np.nan), RAMP, "NaN"),
-        (RAMP, changed(RAMP, 0, np.nan), "NaN"),
-        (changed(RAMP, 0, np.inf), changed(RAMP, 0, -np.inf), "infinity"),
-        (changed(RAMP, [0, 1], [np.nan, np.inf]), changed(RAMP, [0, 1], [np.nan, np.inf]), ""),
-        (changed(RAMP * 2, 0, np.inf), changed(RAMP, 0, np.inf), "L2 error"),
-        (RAMP[:0], RAMP[:0], ""),
-    ],
-)
-def test_the_rule_for_floats(actual, expected, fault):
-    comparison = subject(actual).against_floats(expected, [expected], FP32)
-    assert comparison.passed == (not fault) and fault in comparison.fault
-
-
-@pytest.mark.parametrize(
-    ("ours", "peer", "passed"),
-    [(1.004, 1.005, True), (1.006, 1.005, False), (1.02, 1.5, False), (1.004, np.nan, False)],
-)
-def test_the_cpus_disagreement_excuses_only_so_much(ours, peer, passed):
-    assert subject(RAMP * ours).against_floats(RAMP, [RAMP, RAMP * peer], FP32).passed == passed
-
-
-def test_integers_are_compared_exactly_or_by_count():
-    labels = np.arange(2000) + 2**60
-    assert not subject(labels + (labels == 2**60)).against_integers(labels, [], 0).passed
-    assert subject(changed(labels, [0, 1], 0)).against_integers(labels, [], 1e-3).passed
-    assert "3 of its 2,000" in subject(changed(labels, [0, 1, 2], 0)).against_integers(labels, [], 1e-3).fault
-
-
-def test_a_quantised_op_may_be_off_by_one_step_anywhere_and_by_two_nowhere():
-    steps = np.arange(200, dtype=np.uint8)
-    assert subject(steps + 1).against_steps(steps, FP32).passed
-    assert "2 steps" in subject(changed(steps, 2, 0)).against_steps(steps, FP32).fault
-
-
-@pytest.mark.parametrize(
-    ("values", "nearly_constant", "mostly_flat"),
-    [
-        (RAMP, False, False),
-        (RAMP * 1e-5, True, True),
-        (RAMP * 1e-3 + 1, True, True),
-        (RAMP * np.nan, True, True),
-        (changed(RAMP * 0, 0, 1), False, True),
-        (np.float32([0.4]), False, False),
-        (np.float32([0.99999]), True, True),
-        (np.int32([5, 5]), True, True),
-        (np.int32([5]), False, False),
-    ],
-)
-def test_what_counts_as_constant(values, nearly_constant, mostly_flat):
-    assert (is_nearly_constant(values), is_mostly_flat(values)) == (nearly_constant, mostly_flat)
+def test_the_kernel_set_with_a_wrong_lrn_gives_no_reference(m):
+    plan = make_plan(
+        read_model(m.build(m.op("LOCAL_RESPONSE_NORMALIZATION", m.input((1, 2, 2, 8)), radius=2)))
+    )
+    with pytest.raises(InterpreterError, match="builtin_ref computes LOCAL_RESPONSE_NORMALIZATION wrongly"):
+        run_reference(plan, make_steps(plan, 0, 1), "builtin_ref")
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-def test_a_right_model_passes_and_a_wrong_one_does_not(judge, m, precision):
+def test_a_right_model_passes_by_its_outputs_and_a_wrong_op_is_named(device, m, monkeypatch, precision):
     content = m.build(dense(m))
-    verdict = judge(content, precision=precision)
-    assert (verdict.status, verdict.reference, roles(verdict)) == ("passed", "xnnpack", [("output", True)])
-    verdict = judge(content, precision=precision, fault=(WEIGHTS, changed(WEIGHTS, (11, 15), 1)))
+    verdict = judge(content, device, precision=precision)
+    assert (verdict.status, verdict.reference, roles(verdict)) == ("passed", "xnnpack", {"output"})
+    plant_in_lowering(monkeypatch, "FULLY_CONNECTED", lambda y: y * 1.05)
+    verdict = judge(content, device, precision=precision)
+    assert verdict.status == "mismatch" and verdict.message.startswith("the result of op 0 (FULLY_CONNECTED)")
+
+
+def test_a_wild_kernel_set_neither_condemns_nor_excuses(device, m):
+    def edit(references):
+        return [replace(references[0], outputs=[[references[0].outputs[0][0] * 2]]), *references[1:]]
+
+    content = m.build(dense(m))
+    verdict = judge(content, device, edit=edit)
+    assert (verdict.status, verdict.reference) == ("passed", "builtin")
+    verdict = judge(content, device, edit=edit, program=with_other_weights(WEIGHTS, WEIGHTS * 1.5))
+    assert verdict.status == "mismatch"
+
+
+def test_a_tolerance_of_the_zoo_is_binding_either_way(device, m, monkeypatch):
+    content = m.build(dense(m))
+    plant_in_lowering(monkeypatch, "FULLY_CONNECTED", lambda y: y * 1.05)
+    assert judge(content, device, overrides=[ToleranceOverride(0.06)]).status == "passed"
+    assert judge(content, device, overrides=[ToleranceOverride(0.06, output="y")]).status == "passed"
+    overrides = [ToleranceOverride(0.06), ToleranceOverride(0.04, output="y")]
+    verdict = judge(content, device, overrides=overrides)
     assert verdict.status == "mismatch" and verdict.message.startswith("output 0 ('y') disagrees")
 
 
-def scaled(reference, factor):
-    return replace(reference, outputs=[output * factor for output in reference.outputs])
+def test_a_fault_that_fades_before_the_output_is_found(device, m, monkeypatch):
+    content = m.build(m.op("ADD", m.op("MUL", dense(m), 1e-3), m.input((4, 12))))
+    plant_in_lowering(monkeypatch, "FULLY_CONNECTED", lambda y: y * 1.05)
+    assert [(place.role, place.op_index) for place in failures(judge(content, device))] == [("op", 0)]
 
 
-def test_a_wild_kernel_set_neither_condemns_nor_excuses(judge, m):
-    def edit(references):
-        return [scaled(references[0], 2), *references[1:]]
-
-    content = m.build(dense(m))
-    verdict = judge(content, edit=edit)
-    assert (verdict.status, verdict.reference) == ("passed", "builtin")
-    verdict = judge(content, edit=edit, fault=(WEIGHTS, WEIGHTS * 1.5))
-    assert verdict.status == "inconclusive" and "kernel sets differ" in verdict.message
-    assert judge(content, edit=edit, fault=(WEIGHTS, WEIGHTS * -2)).status == "mismatch"
-
-
-def test_a_saturated_output_is_judged_before_its_activation(judge, m):
+def test_a_saturated_output_hides_no_fault(device, m, monkeypatch):
     m.finish(m.op("TANH", m.input((1,))))
     graph = m.subgraph()
     graph.finish(
         graph.op("RESHAPE", graph.op("LOGISTIC", dense(graph, -30.0, rows=-1)), [-1]), signature="mask"
     )
-    options = {"signature": "mask", "input_shapes": [(4, 16)]}
-    verdict = judge(m.build(), **options)
-    assert (verdict.status, roles(verdict)) == ("passed", [("output", True), ("pre_activation", True)])
-    assert [(item.nearly_constant, item.elements) for item in verdict.comparisons] == [
-        (True, 48),
-        (False, 48),
-    ]
-    verdict = judge(m.build(), fault=(WEIGHTS, -WEIGHTS), **options)
-    assert (verdict.status, roles(verdict)) == ("mismatch", [("output", True), ("pre_activation", False)])
+    content, plan = m.build(), {"signature": "mask", "input_shapes": [(4, 16)]}
+    verdict = judge(content, device, plan=plan)
+    assert (verdict.status, verdict.reference) == ("passed", "builtin+op_by_op")
+    assert (verdict.comparisons[0].nearly_constant, verdict.comparisons[0].elements) == (True, 48)
+    plant_in_lowering(monkeypatch, "FULLY_CONNECTED", lambda y: y * 1.05)
+    (place,) = failures(judge(content, device, plan=plan))
+    assert (place.role, place.subgraph, place.op_index) == ("op", 1, 0)
 
 
-def test_a_constant_output_is_inconclusive(judge, m):
-    verdict = judge(m.build(m.op("MUL", dense(m), 0.0)))
-    assert verdict.status == "inconclusive" and "nearly constant" in verdict.message
+def test_constant_results_are_inconclusive(device, m):
+    verdict = judge(m.build(m.op("MUL", m.input((4, 3)), 0.0)), device)
+    assert verdict.status == "inconclusive" and "would not have shown" in verdict.message
 
 
-def test_an_output_of_the_cpu_alone_proves_nothing(judge, m):
-    assert (
-        judge(m.build(m.op("SCATTER_ND", [[2], [0]], m.input((2,)), [3], dtype="float32", shape=(3,)))).status
-        == "inconclusive"
+def test_an_output_of_the_cpu_alone_proves_nothing(device, m):
+    content = m.build(m.op("SCATTER_ND", [[2], [0]], m.input((2,)), [3], dtype="float32", shape=(3,)))
+    assert judge(content, device).status == "inconclusive"
+
+
+def test_near_ties_that_change_an_output_are_no_fault(device, m):
+    rows = m.op(
+        "FULLY_CONNECTED",
+        m.input((64, 300)),
+        m.random((12, 300), low=0.5, high=0.5000001),
+        m.random((12,), low=3, high=3),
     )
+    verdict = judge(
+        m.build(m.op("ARG_MAX", rows, 1, dtype="int32", output_type="int32")),
+        device,
+        edit=lambda references: references[-1:],
+    )
+    assert (verdict.status, verdict.reference) == ("passed", "builtin_ref+op_by_op")
+    assert verdict.comparisons[0].error_l2 > 0
 
 
-def test_dynamic_range_weights_are_judged_at_float_tolerance(judge, m):
+def test_dynamic_range_weights_are_judged_at_float_tolerance(device, m):
     weights = m.constant(INT8_WEIGHTS, quant=(np.linspace(0.01, 0.02, 12), 0, 0))
-    content = m.build(m.op("FULLY_CONNECTED", m.input((4, 16)), weights, None, shape=(4, 12)))
-    verdict = judge(content)
+    verdict = judge(m.build(m.op("FULLY_CONNECTED", m.input((4, 16)), weights, None, shape=(4, 12))), device)
     assert (verdict.status, verdict.reference) == ("passed", "xnnpack+dequantized_weights")
     assert verdict.comparisons[0].relative_l2 < 1e-6
-    assert judge(content, fault=(INT8_WEIGHTS, changed(INT8_WEIGHTS, (0, 0), 0))).status == "mismatch"
 
 
 @pytest.fixture(scope="module")
@@ -243,51 +200,61 @@ def quantized():
     return m.build(m.op("DEQUANTIZE", total, dtype="float32", shape=(8, 12)))
 
 
-def test_quantised_activations_are_judged_op_by_op(judge, quantized):
-    verdict = judge(quantized)
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_quantised_activations_are_judged_op_by_op(device, quantized, precision):
+    verdict = judge(quantized, device, precision=precision)
     assert (verdict.status, verdict.reference) == ("passed", "builtin+op_by_op")
-    assert roles(verdict) == [("output", True), *[("op", True)] * 4]
+    assert roles(verdict) == {"output", "op", "kernel", "repeat"}
+    assert [row.place.op_index for row in verdict.comparisons if row.place.role == "op"] == [0, 1, 2, 3]
+    assert verdict.comparisons[0].max_error_steps in [pytest.approx(steps, abs=1e-3) for steps in (0, 1, 2)]
 
 
-def test_only_the_wrong_quantised_op_is_blamed(judge, quantized):
-    verdict = judge(quantized, fault=(INT8_WEIGHTS, changed(INT8_WEIGHTS, (0, 0), 0)))
+def test_only_the_wrong_quantised_op_is_blamed(device, quantized, monkeypatch):
+    plant_in_lowering(monkeypatch, "FULLY_CONNECTED", lambda y: y * 1.05)
+    verdict = judge(quantized, device)
     assert verdict.status == "mismatch" and "op 1 (FULLY_CONNECTED)" in verdict.message
-    assert [item.output for item in verdict.comparisons if item.role != "output" and not item.passed] == [1]
+    assert [place.op_index for place in failures(verdict, "op", "op_in_float")] == [1]
 
 
-def test_right_ops_do_not_excuse_a_wrong_program(judge, quantized):
-    verdict = judge(quantized, fault=(INT8_WEIGHTS, INT8_WEIGHTS[::-1]), only_in_program=True)
-    assert (verdict.status, roles(verdict)) == ("mismatch", [("output", False), *[("op", True)] * 4])
+def test_a_pass_that_is_wrong_by_less_than_a_step_is_caught(device, quantized, monkeypatch):
+    plant_in_epilogues(monkeypatch, 1.003)
+    verdict = judge(quantized, device)
+    assert verdict.status == "mismatch" and "unfused" in verdict.message
+    assert {place.role for place in failures(verdict)} == {"kernel"}
 
 
-def test_a_decision_that_differs_after_right_ops_is_inconclusive(judge, m):
-    weights = m.constant(INT8_WEIGHTS, quant=(0.01, 0))
-    x = m.input((8, 16), "int8", quant=(0.01, 0))
-    y = m.op("FULLY_CONNECTED", x, weights, None, quant=(0.1, 0), shape=(8, 12))
-    content = m.build(m.op("ARG_MAX", y, 1, dtype="int32", output_type="int32", shape=(8,)))
-    verdict = judge(content, fault=(INT8_WEIGHTS, INT8_WEIGHTS[::-1]), only_in_program=True)
-    assert verdict.status == "inconclusive" and "near tie" in verdict.message
+def test_right_ops_and_kernels_do_not_excuse_a_wrong_program(device, quantized):
+    wrong = INT8_WEIGHTS.copy()
+    wrong[0, 0] -= 10
+    verdict = judge(quantized, device, program=with_other_weights(INT8_WEIGHTS, wrong))
+    assert (verdict.status, [place.role for place in failures(verdict)]) == ("mismatch", ["repeat"])
 
 
-def test_float_kernels_overrule_an_approximate_integer_kernel(judge, m):
-    x = m.input((2000,), "int16", quant=(3e-4, 0))
-    verdict = judge(m.build(m.op("TANH", x, quant=(2**-15, 0), shape=(2000,))))
-    assert (verdict.status, roles(verdict)) == ("passed", [("output", True), ("op_in_float", True)])
-
-
-def test_saturation_is_right_even_where_litert_overflows(m, judge):
-    x = m.input((500,), "uint8", quant=(0.02, 0))
+def test_exact_ties_inside_a_kernel_may_go_either_way(device, m):
+    x = m.input((1, 12, 12, 8), "int8", quant=(0.037, 3))
     verdict = judge(
-        m.build(
-            m.op(
-                "MUL",
-                x,
-                m.op("LOGISTIC", x, quant=(2**-8, 0), shape=x.shape),
-                quant=(3e-35, 0),
-                shape=x.shape,
-            ),
-            x,
-        )
+        m.build(m.op("AVERAGE_POOL_2D", x, filter_width=3, filter_height=2, padding="VALID")), device
     )
-    assert ("op_in_float", True) in roles(verdict)
-    assert verdict.status == "passed"
+    assert verdict.status == "passed", verdict.message
+
+
+def test_float_kernels_overrule_an_approximate_integer_kernel(device, m):
+    x = m.input((2000,), "int16", quant=(3e-4, 0))
+    verdict = judge(m.build(m.op("TANH", x, quant=(2**-15, 0), shape=(2000,))), device)
+    assert verdict.status == "passed" and "op_in_float" in roles(verdict)
+
+
+def test_saturation_is_right_even_where_litert_overflows(device, m):
+    x = m.input((500,), "uint8", quant=(0.02, 0))
+    gate = m.op("LOGISTIC", x, quant=(2**-8, 0), shape=x.shape)
+    verdict = judge(m.build(m.op("MUL", x, gate, quant=(3e-35, 0), shape=x.shape), x), device)
+    assert verdict.status == "passed" and "op_in_float" in roles(verdict)
+
+
+def test_a_tensor_beyond_fp16_is_flagged_although_fusion_hides_it(device, m):
+    huge = m.op("MUL", m.input((4, 8)), 1e5, outputs=[m.tensor((4, 8), name="huge")])[0]
+    content = m.build(m.op("MINIMUM", m.op("MUL", huge, 1e-5), 1e30))
+    verdict = judge(content, device, precision="fp16")
+    assert verdict.status == "mismatch" and verdict.message.startswith("overflow: 'huge', of op 0 (MUL)")
+    assert [place.role for place in failures(verdict)] == ["overflow"]
+    assert judge(content, device, precision="fp16", plan={"keep_fp32": [0]}, op_by_op=True).status == "passed"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from ai_edge_litert import schema_py_generated as schema
+
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.tflite._model import ABSENT, DTYPES, PACKED_BITS, Model, Operator, Subgraph, Tensor
 
@@ -45,6 +47,18 @@ def tensors_of(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
 
 def name_of(tensor: Tensor) -> str:
     return tensor.name or f"tensor {tensor.index}"
+
+
+def output_names(plan: Plan) -> list[list[str]]:
+    """The names of each output, in the file and in signatures."""
+    subgraph, root = plan.subgraph, schema.Model.GetRootAs(plan.model.content, 0)
+    names = {index: [subgraph.tensors[index].name] for index in subgraph.outputs}
+    for number in range(root.SignatureDefsLength()):
+        signature = root.SignatureDefs(number)
+        if signature.SubgraphIndex() == subgraph.index:
+            for item in map(signature.Outputs, range(signature.OutputsLength())):
+                names.get(item.TensorIndex(), []).append((item.Name() or b"").decode(errors="replace"))
+    return [names[index] for index in subgraph.outputs]
 
 
 def called_subgraphs(model: Model, operators: Iterable[Operator]) -> list[Subgraph]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,9 +13,16 @@ import numpy as np
 
 from tflgpu_core._errors import InterpreterError
 from tflgpu_core.planning._plan import Plan
-from tflgpu_core.tflite._model import Subgraph
-from tflgpu_core.validation._compare import Comparison, Place, Subject, disagreement_of
-from tflgpu_core.validation._dataflow import after_rounding, device_ops, is_quantized, name_of, with_callees
+from tflgpu_core.validation._compare import Comparison, Place, Subject, disagreement_of, is_mostly_flat
+from tflgpu_core.validation._dataflow import (
+    after_decisions,
+    after_rounding,
+    device_ops,
+    downstream,
+    is_quantized,
+    name_of,
+    with_callees,
+)
 from tflgpu_core.validation._float_form import has_float_form
 from tflgpu_core.validation._reference import Reference, Run, Steps, reference_variant, run_on_cpu
 from tflgpu_core.validation._tolerances import Tolerance
@@ -23,6 +31,8 @@ from tflgpu_kernels._formula import NDArray
 
 # A few runs show only roughly how far apart correct runs can end.
 _CHAOS_MARGIN = 3.0
+# An error is suspect only if it is this far above the CPU's own.
+_SUSPECT_FACTOR = 10.0
 # The size of the rounding errors of a few float32 operations.
 _NUDGE = 1e-6
 
@@ -41,6 +51,40 @@ class OutputJudge:
         in_float = _run_in_float(self.plan, steps, kernel_set)
         peers = [*in_float, *references, *_run_nudged(self.plan, steps, kernel_set)]
         return self._best([*in_float, *references], peers, coarse=True)[1]
+
+    def is_convincing(self, reference: Reference, rows: Sequence[Comparison]) -> bool:
+        """Whether all outputs agree well, and each that the device bears on would have shown a fault."""
+        subgraph, telling = self.plan.subgraph, []
+        affected = downstream(subgraph, device_ops(self.plan))
+        for position, row in self._by_position(rows):
+            index, expected = subgraph.outputs[position], reference.outputs[row.place.step][position]
+            usual = max(
+                self.tolerances[position].suspect * row.reference_l2,
+                _SUSPECT_FACTOR * row.cpu_disagreement_l2,
+            )
+            if not row.passed or row.error_l2 > usual:
+                return False
+            if index in affected and not self.plan.scope.is_static(index):
+                telling.append(
+                    not (self._is_label(position) or row.nearly_constant or is_mostly_flat(expected))
+                )
+        return bool(telling) and all(telling)
+
+    def allowing_near_ties(self, rows: Sequence[Comparison]) -> list[Comparison]:
+        """Behind a decision no bound holds, but shapes and NaNs must still agree."""
+        jumpy = after_decisions(self.plan)
+        return [
+            replace(row, allowed_l2=math.inf, passed=True, fault="")
+            if not row.passed
+            and math.isfinite(row.error_l2)
+            and self.plan.subgraph.outputs[position] in jumpy
+            and not self.tolerances[position].binding
+            else row
+            for position, row in self._by_position(rows)
+        ]
+
+    def _by_position(self, rows: Sequence[Comparison]) -> Iterator[tuple[int, Comparison]]:
+        return zip(itertools.cycle(range(len(self.tolerances))), rows)
 
     def _best(
         self, candidates: Sequence[Reference], peers: Sequence[Reference], coarse: bool
@@ -86,7 +130,7 @@ class OutputJudge:
             run.step,
             run.after_reset,
         )
-        subject = Subject(place, run.outputs[position], _quantum(self.plan, subgraph, index))
+        subject = Subject(place, run.outputs[position], _quantum(self.plan, index))
         if self._is_label(position):
             # Rounding may flip a few near ties, but no integer sum.
             return subject.against_labels(expected, tolerance.relative * (index in self._inexact), spread)
@@ -99,13 +143,9 @@ class OutputJudge:
         return after_rounding(self.plan.subgraph)
 
 
-def without_bound(row: Comparison) -> Comparison:
-    """For an output that a near tie may change at will. Its shape and its NaNs must still agree."""
-    return replace(row, allowed_l2=math.inf, passed=True, fault="") if math.isfinite(row.error_l2) else row
-
-
-def _quantum(plan: Plan, subgraph: Subgraph, index: int) -> float:
+def _quantum(plan: Plan, index: int) -> float:
     """The size of one quantisation step in an output, which may have been dequantised."""
+    subgraph = plan.subgraph
     if is_quantized(subgraph.tensors[index]):
         return 1.0
     writer = plan.scope.writers.get(index)

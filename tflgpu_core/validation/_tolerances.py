@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -25,12 +26,13 @@ class Tolerance:
     most_disagreement: float  # The CPU's own disagreement excuses no relative error beyond this.
     relative_step: float  # A quantised op may be off by one step, or by this share of its largest value.
     rounding: float  # The relative error that one correct kernel may have before it rounds or decides.
+    suspect: float  # A relative error in an output that may be a fault which faded on its way there.
     binding: bool = False  # A user has set it, so nothing excuses an error beyond it.
 
 
 TOLERANCES = {
-    "fp32": Tolerance(1e-3, 1e-6, 1e-2, 0.0, 1e-5),
-    "fp16": Tolerance(2e-2, 1e-4, 5e-2, 2**-9, 5e-3),
+    "fp32": Tolerance(1e-3, 1e-6, 1e-2, 0.0, 1e-5, 2e-5),
+    "fp16": Tolerance(2e-2, 1e-4, 5e-2, 2**-9, 5e-3, math.inf),
 }
 
 
@@ -64,6 +66,7 @@ def _apply(override: ToleranceOverride, tolerance: Tolerance) -> Tolerance:
         relative=tolerance.relative if override.relative is None else override.relative,
         absolute=tolerance.absolute if override.absolute is None else override.absolute,
         most_disagreement=0.0,
+        suspect=math.inf,
         binding=True,
     )
 

@@ -1,0 +1,56 @@
+"""Validates a model as a flow does, and plants faults for it to find."""
+
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+
+from tflgpu_core._errors import InterpreterError
+from tflgpu_core.ops._registry import DEFINITIONS
+from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._compiled import CompiledModel
+from tflgpu_core.runtime._interpreter import KERNEL_SETS
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._inputs import make_steps
+from tflgpu_core.validation._reference import run_reference, step_count
+from tflgpu_core.validation._verdict import validate
+
+
+def verdicts(source, device, seeds, *, precision="fp32", program=None, edit=list, plan=None, **keywords):
+    """One per seed, all on one build.
+
+    `plan` has the keywords of `make_plan`. `program(plan, build)` makes the benchmarked program in another
+    way, and `edit` changes the list of references.
+    """
+
+    def build(transformed):
+        return CompiledModel(transformed, device, precision=precision)
+
+    plan, found = make_plan(read_model(source), **plan or {}), []
+    compiled = program(plan, build) if program else build(transform(plan))
+    for seed in seeds:
+        steps, references = make_steps(plan, seed, step_count(plan)), []
+        for kernel_set in KERNEL_SETS:
+            with suppress(InterpreterError):
+                references.append(pickle.loads(pickle.dumps(run_reference(plan, steps, kernel_set))))
+        found.append(
+            validate(compiled, plan, steps, edit(references), precision=precision, build=build, **keywords)
+        )
+    return found
+
+
+def judge(source, device, **keywords):
+    return verdicts(source, device, [0], **keywords)[0]
+
+
+def failures(verdict, *roles):
+    """The places of the comparisons that failed, in these roles or in any."""
+    rows = (row for row in verdict.comparisons if not row.passed)
+    return [row.place for row in rows if not roles or row.place.role in roles]
+
+
+def plant_in_lowering(monkeypatch, name, change):
+    """`change` is applied to the result of every op of that name."""
+    key = next(key for key in DEFINITIONS if key[1] == name)
+    right = DEFINITIONS[key]
+    monkeypatch.setitem(DEFINITIONS, key, replace(right, lowering=lambda op: change(right.lowering(op))))
