@@ -98,12 +98,12 @@ def test_an_integer_lstm_may_not_be_off_by_one_step(monkeypatch):
 
 def test_a_hybrid_op_may_drift_by_its_own_rounding_noise_and_no_more(monkeypatch):
     large = Lstm(form="sequence", weights="int8", time=40, batch=4, inputs=48, units=32)
-    run, noise = HostModel.run, np.random.default_rng(0).uniform(-3e-4, 3e-4, (40, 4, 48)).astype(np.float32)
+    run, noise = HostModel.run, np.random.default_rng(0).uniform(-2e-3, 2e-3, (40, 4, 48)).astype(np.float32)
     monkeypatch.setattr(HostModel, "run", lambda self, inputs: run(self, [inputs[0] + noise]))  # Flips a few.
     rows = ops_on_host(large)
-    assert all(row.passed and row.allowed_l2 < 0.05 * row.reference_l2 for row in rows)
+    assert all(row.passed and row.allowed_l2 < 0.005 * row.reference_l2 for row in rows)
     assert any(row.relative_l2 > TOLERANCES["fp32"].relative for row in rows)
-    plant_in_lowering(monkeypatch, "UNIDIRECTIONAL_SEQUENCE_LSTM", lambda y: y * 1.06)
+    plant_in_lowering(monkeypatch, "UNIDIRECTIONAL_SEQUENCE_LSTM", lambda y: y * 1.01)
     assert not any(row.passed for row in ops_on_host(large))
 
 

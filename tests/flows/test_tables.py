@@ -1,9 +1,11 @@
 """The results folder, and the page that describes it. `python tests/flows/test_tables.py` renews the page."""
 
+import tomllib
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tflgpu_core._errors import UsageError
@@ -70,6 +72,42 @@ def test_a_column_added_later_is_null_in_older_rows(store, monkeypatch):
     store.prepare()
     store.write("runs", "2026b", [{"run_id": "b", "note": "new"}])
     assert pd.read_parquet(store.folder / "runs").note.fillna("null").tolist() == ["null", "new"]
+
+
+def version_1_schema(table):
+    plain = {"text": pa.string(), "int": pa.int64(), "real": pa.float64(), "flag": pa.bool_()}
+
+    def kind(name):
+        return (
+            pa.list_(kind(name[:-2]))
+            if name.endswith("[]")
+            else (plain | {"time": pa.timestamp("us", "UTC")})[name]
+        )
+
+    columns = tomllib.loads(Path(__file__).with_name("version_1_columns.toml").read_text())[table]
+    pairs = (column.split(":") for column in columns.split())
+    return pa.schema([(name, kind(text)) for name, text in pairs], metadata={VERSION_KEY: "1"})
+
+
+def full_row(schema):
+    def value(kind):
+        return [value(kind.value_type)] if pa.types.is_list(kind) else pa.scalar(1).cast(kind).as_py()
+
+    return {field.name: value(field.type) for field in schema}
+
+
+@pytest.mark.parametrize("table", ["runs", "models", "ops", "passes", "accuracy", "latency", "kernels"])
+def test_a_folder_of_the_first_release_reads_whole_after_a_new_run(tmp_path, table):
+    old, new, folder = version_1_schema(table), SCHEMAS[table], tmp_path / table
+    assert [new.field(field.name).type for field in old] == old.types
+    folder.mkdir()
+    pq.write_table(old.empty_table(), folder / "0-schema.parquet")
+    pq.write_table(pa.Table.from_pylist([full_row(old)], old), folder / "20260101T000000Z-old.parquet")
+    store = Store(tmp_path)
+    store.prepare()
+    store.write(table, "20260102T000000Z-new", [full_row(new)])
+    first, second = (set(row.dropna().index) for _, row in pd.read_parquet(folder).iterrows())
+    assert (first, second) == (set(old.names), set(new.names))
 
 
 def test_a_folder_of_another_format_is_refused(tmp_path, monkeypatch):

@@ -100,11 +100,13 @@ def _weigh_evidence(plan: Plan, rows: list[Comparison], steps: Steps) -> tuple[S
     if downstream(plan.subgraph, device_ops(plan)).isdisjoint(plan.subgraph.outputs):
         return "inconclusive", "no output depends on an op that ran on the device"
     ops = [row for row in rows if row.place.role in ("op", "op_in_float")]
-    if all(row.nearly_constant for row in ops):
+    judged = {(row.place.subgraph, row.place.op_index) for row in ops}
+    silent = judged - {(row.place.subgraph, row.place.op_index) for row in ops if not row.nearly_constant}
+    if silent == judged:
         return "inconclusive", "no op on the device gives a varying result, so a fault would not have shown"
-    count = len({(row.place.subgraph, row.place.op_index) for row in ops})
-    subject = "1 op agrees" if count == 1 else f"{count} ops agree"
-    return "passed", f"{subject} on the CPU's own inputs, as do the fused kernels{_over(steps)}"
+    subject = "1 op agrees" if len(judged) == 1 else f"{len(judged)} ops agree"
+    caveat = f"; {len(silent)} of them gave a nearly constant result" if silent else ""
+    return "passed", f"{subject} on the CPU's own inputs, as do the fused kernels{_over(steps)}{caveat}"
 
 
 def _over(steps: Steps) -> str:
