@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tflgpu_core._errors import UsageError
 from tflgpu_core.planning._options import OpChoice
 from tflgpu_core.planning._plan import InputShapes, make_plan
 from tflgpu_core.planning._transform import transform
@@ -12,6 +13,8 @@ from tflgpu_core.tflite._reader import ModelSource, read_model
 
 if TYPE_CHECKING:
     from tflgpu_core.runtime._compiled import CompiledModel
+
+_TUNE_SECONDS = 60.0
 
 
 def compile_model(
@@ -27,6 +30,7 @@ def compile_model(
     max_partitions: int | None = None,
     quantized_ops: bool = True,
     keep_fp32: OpChoice = (),
+    tune: bool | float = False,
 ) -> CompiledModel:
     """Compiles a .tflite file, given as a path or as bytes. Ops that cannot go to the device run in LiteRT.
 
@@ -42,6 +46,8 @@ def compile_model(
         max_partitions: How many partitions to delegate, largest first. By default all; for "classic", 1.
         quantized_ops: False leaves ops on quantised activations to the CPU.
         keep_fp32: Op names and node indices that keep float32 under the precision "fp16".
+        tune: Seconds to spend on a search for faster kernels, or True for 60. Winners are stored, and
+            0 uses those without searching. False gives the default kernels.
     """
     # Planning needs no device, so importing the package loads no driver.
     from tflgpu_core.runtime._compiled import CompiledModel
@@ -50,6 +56,9 @@ def compile_model(
     check_choice("precision", precision, PRECISIONS)
     if schedule is not None:
         check_choice("schedule", schedule, SCHEDULES)
+    if not isinstance(tune, int | float) or not tune >= 0:
+        raise UsageError(f"tune is True, False or a number of seconds, not {tune!r}")
+    tune_seconds = None if tune is False else _TUNE_SECONDS if tune is True else float(tune)
     plan = make_plan(
         read_model(model),
         profile=profile,
@@ -60,4 +69,10 @@ def compile_model(
         quantized_ops=quantized_ops,
         keep_fp32=keep_fp32,
     )
-    return CompiledModel(transform(plan), choose_device(device), precision=precision, schedule=schedule)
+    return CompiledModel(
+        transform(plan),
+        choose_device(device),
+        precision=precision,
+        schedule=schedule,
+        tune_seconds=tune_seconds,
+    )

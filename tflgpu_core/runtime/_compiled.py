@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,13 @@ import numpy.typing as npt
 from tflgpu_core._errors import InterpreterError, UsageError
 from tflgpu_core.planning._plan import Coverage
 from tflgpu_core.planning._transform import Transformed
+from tflgpu_core.runtime._cache import default_tuning_folder
 from tflgpu_core.runtime._devices import Device, open_device
 from tflgpu_core.runtime._executor import Executor
 from tflgpu_core.runtime._fallback import Fallback
 from tflgpu_core.runtime._options import check_choice
 from tflgpu_core.runtime._program import Program, describe_target, device_errors
+from tflgpu_core.runtime._tuner import Tuner
 from tflgpu_core.tflite._model import DTYPES
 from tflgpu_core.tflite._writer import Cutter
 from tflgpu_kernels._formula import NDArray, Shape
@@ -46,7 +49,13 @@ class CompiledModel:
         opened = open_device(device)
         in_float = frozenset(op.index for op in plan.subgraph.operators if plan.options.keeps_fp32(op))
         target = describe_target(opened, schedule)
-        self._program = Program(transformed.graphs, opened, target, precision, in_float=in_float)
+        build = partial(Program, transformed.graphs, opened, target, precision, in_float=in_float)
+        if tune_seconds is None:
+            self._program, self._tuned_kernels = build(), 0
+        else:
+            tuner = Tuner(opened, tuning_folder or default_tuning_folder())
+            self._program = tuner.tune(lambda choose: build(choose=choose), tune_seconds)
+            self._tuned_kernels = tuner.winners
         executors = iter(self._program.executors)
         cutter = (
             None if all(part.on_gpu for part in plan.segments) else Cutter(plan.model, plan.subgraph.index)
@@ -149,6 +158,7 @@ class CompiledInfo:
     launches: int
     unique_kernels: int
     arithmetic: str
+    tuned_kernels: int  # Distinct ones that took the place of a default.
 
 
 def describe_compiled(model: CompiledModel) -> CompiledInfo:
@@ -162,6 +172,7 @@ def describe_compiled(model: CompiledModel) -> CompiledInfo:
         len(names),
         len(set(names)),
         program.arithmetic,
+        model._tuned_kernels,
     )
 
 

@@ -70,7 +70,7 @@ def measure_roofline(device: Device) -> Roofline:
     with device_errors("measuring the roofline"):
         context = cl.Context([opened])
         queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        program = cl.Program(context, _SOURCE).build(options, cache_dir=False)
+        program = cl.Program(context, _SOURCE).build(options)
         # A GPU may compress zeros.
         data = np.resize(np.random.default_rng(0).random(1 << 16, np.float32), size // 4)
         source = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -24,13 +25,24 @@ class Timing:
 
 def time_alternating(runners: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, Timing]:
     """Gives the runners equal turns for about `seconds` in all, and times each at least five times."""
-    samples: dict[str, list[float]] = {name: [] for name in runners}
+    return alternate({name: partial(take_turn, run) for name, run in runners.items()}, seconds)
+
+
+def alternate(sides: Mapping[str, Callable[[float], list[float]]], seconds: float) -> dict[str, Timing]:
+    """A side calls `take_turn`, perhaps in another process. One that ever gives no times is left out."""
+    samples: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(_ROUNDS):
-        for name, run in runners.items():
-            turn = seconds / (_ROUNDS * len(runners))
-            _repeat(run, turn * _SETTLING_SHARE)
-            samples[name] += _repeat(run, turn * (1 - _SETTLING_SHARE))
+        for name in list(samples):
+            if durations := sides[name](seconds / (_ROUNDS * len(sides))):
+                samples[name] += durations
+            else:
+                del samples[name]
     return {name: _summarize(durations) for name, durations in samples.items()}
+
+
+def take_turn(run: Callable[[], object], seconds: float) -> list[float]:
+    _repeat(run, seconds * _SETTLING_SHARE)
+    return _repeat(run, seconds * (1 - _SETTLING_SHARE))
 
 
 def _repeat(run: Callable[[], object], seconds: float) -> list[float]:
