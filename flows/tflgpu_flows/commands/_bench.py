@@ -1,0 +1,91 @@
+"""`tflgpu bench`"""
+
+import json
+import math
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from tflgpu_flows._options import FINDING, KeepOnCpu, MaxPartitions, QuantizedOps, split_ops
+
+_TUNE_SECONDS = 60.0
+
+
+def bench(
+    models: Annotated[list[Path], Argument(help=".tflite files.", readable=False)],
+    profile: Annotated[str, Option(help="The set of support rules.")] = "full",
+    precision: Annotated[str, Option(help="fp32 or fp16.")] = "fp32",
+    device: Annotated[str | None, Option(help="An index, gpu, cpu or part of a name.")] = None,
+    schedule: Annotated[str | None, Option(help="cpu or gpu; by default the device's own.")] = None,
+    signature: Annotated[str | None, Option(help="The signature; by default subgraph 0.")] = None,
+    keep_on_cpu: KeepOnCpu = "",
+    max_partitions: MaxPartitions = None,
+    quantized_ops: QuantizedOps = True,
+    seed: Annotated[int, Option(min=0, help="The seed of the inputs.")] = 0,
+    seconds: Annotated[float, Option(min=0, help="Timing per model and side.")] = 1,
+    cold: Annotated[
+        bool, Option("--cold", help="Also time a compile with empty caches, and a warm load.")
+    ] = False,
+    tune: Annotated[
+        bool, Option("--tune", help="Search for faster kernels, and use stored winners.")
+    ] = False,
+    tune_seconds: Annotated[
+        float | None,
+        Option(min=0, help=f"The search's budget per model, by default {_TUNE_SECONDS:g}. Implies --tune."),
+    ] = None,
+    kernels: Annotated[
+        int | None, Option(min=0, help="List only the N slowest kernels; the JSON always has all.")
+    ] = None,
+    timeout: Annotated[float, Option(min=0.001, help="Seconds that one step of one side may take.")] = 600,
+    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+) -> None:
+    """Time models beside XNNPACK, LiteRT's builtin kernels and Google's GPU accelerator, and per kernel."""
+    from tflgpu_core._errors import UsageError
+    from tflgpu_core.planning._profiles import PROFILES
+    from tflgpu_core.runtime._devices import choose_device
+    from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+    from tflgpu_flows._bench import Bench, Effort, mean_ratios
+    from tflgpu_flows._bench_sides import Setup
+    from tflgpu_flows._bench_text import heading_text, means_text, model_text
+    from tflgpu_flows._host import usable_cores
+
+    check_choice("profile", profile, PROFILES)
+    check_choice("precision", precision, PRECISIONS)
+    if schedule is not None:
+        check_choice("schedule", schedule, SCHEDULES)
+    if not math.isfinite(seconds + timeout + (tune_seconds or 0)):
+        raise UsageError("--seconds, --tune-seconds and --timeout must be finite")
+    for path in models:
+        if not path.is_file():
+            raise UsageError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    if tune and tune_seconds is None:
+        tune_seconds = _TUNE_SECONDS
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    chosen = choose_device(device)
+    plan_options = {
+        "profile": profile,
+        "signature": signature,
+        "keep_on_cpu": split_ops(keep_on_cpu),
+        "max_partitions": max_partitions,
+        "quantized_ops": quantized_ops,
+    }
+    threads = chosen.compute_units if chosen.kind == "cpu" else usable_cores()
+    setup = Setup(chosen, threads, precision, schedule, seed, plan_options)
+    session = Bench(setup, Effort(seconds, cold, tune_seconds, timeout))
+    if not as_json:
+        typer.echo(heading_text(session.describe()))
+    results = []
+    for path in models:
+        results.append(session.measure(path))
+        if not as_json:
+            typer.echo(model_text(results[-1], tune_seconds is not None, kernels))
+    means = mean_ratios(results)
+    if as_json:
+        typer.echo(json.dumps(session.describe() | {"models": results, "ours_over": means}))
+    elif len(results) > 1:
+        typer.echo(means_text(means))
+    if any("error" in result["sides"]["ours"] for result in results):
+        raise typer.Exit(FINDING)

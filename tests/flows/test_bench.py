@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from adapter import adapter_or_skip
+from commands import scaling_model, tflgpu
+
+# Ends a peer's process in the middle of the timing, as its native code might.
+CRASH = """
+import os, sys
+if "tflgpu_flows._child" in sys.orig_argv:
+    from tflgpu_flows._bench_sides import Side
+    turn, turns = Side.turn, []
+    def crashing(self, seconds):
+        turns.append(seconds)
+        if len(turns) == 3 and getattr(self, "_kernel_set", type(self).__name__) == os.environ["CRASHING"]:
+            os.abort()
+        return turn(self, seconds)
+    Side.turn = crashing
+"""
+
+
+@pytest.fixture
+def bench(tmp_path, small_model, device):
+    (tmp_path / "small.tflite").write_bytes(small_model)
+    (tmp_path / "scale.tflite").write_bytes(scaling_model())
+    (tmp_path / "bad.tflite").write_bytes(b"not a model")
+
+    def bench(*arguments, crashing=None):
+        extra = {}
+        if crashing:
+            (tmp_path / "sitecustomize.py").write_text(CRASH)
+            extra = {"PYTHONPATH": str(tmp_path), "CRASHING": crashing}
+        return tflgpu(
+            "bench", *arguments, "--seconds", 0.01, "--device", device.index, home=tmp_path, **extra
+        )
+
+    return bench
+
+
+def test_a_crash_costs_one_column_and_a_bad_file_one_model(bench):
+    done = bench("bad.tflite", "small.tflite", "--json", crashing="builtin")
+    assert done.returncode == 1
+    report = json.loads(done.stdout)
+    bad, small = report["models"]
+    assert bad["sides"]["ours"]["status"] == "invalid"
+    ours, xnnpack, builtin = (small["sides"][name] for name in ("ours", "xnnpack", "builtin"))
+    assert xnnpack["ours_over"] == ours["median_ms"] / xnnpack["median_ms"]
+    assert builtin["status"] == "crashed" and "median_ms" not in builtin
+    assert "builtin" not in report["ours_over"] and report["ours_over"]["xnnpack"]["models"] == 1
+    assert {op for kernel in small["kernels"] for op in kernel["ops"]} == {"CONV_2D", "ADD", "MEAN"}
+    assert all(kernel["gb_per_s"] > 0 and kernel["roofline_share"] > 0 for kernel in small["kernels"])
+
+
+@pytest.mark.slow
+def test_the_text_says_what_ran_where(bench, device, tmp_path):
+    done = bench("small.tflite", "scale.tflite", "--keep-on-cpu", "MEAN,MUL", "--cold", "--tune")
+    assert done.returncode == 0, done.stderr
+    assert ("This device is a CPU" in done.stdout) == (device.kind == "cpu")
+    assert done.stdout.count("has no working adapter") + done.stdout.count("accelerator runs on") == 1
+    for phrase in (
+        "1 of 3 ops ran in LiteRT",
+        "1 of 1 ops ran",
+        "cold compile",
+        "0 CONV_2D",
+        "geometric mean",
+    ):
+        assert phrase in done.stdout
+    assert not list((tmp_path / "cache/tflgpu/scratch").iterdir())
+
+
+@pytest.mark.slow
+def test_the_accelerator_has_a_column_until_it_crashes(bench):
+    adapter = adapter_or_skip()
+    report = json.loads(bench("scale.tflite", "--json", "--cold").stdout)
+    sides = report["models"][0]["sides"]
+    theirs = sides["accelerator"]
+    assert report["accelerator"]["adapter"] == adapter and theirs["fully_accelerated"]
+    assert theirs["cold_ours_over"] == sides["ours"]["cold_compile_ms"] / theirs["cold_compile_ms"]
+    done = bench("scale.tflite", "--json", crashing="Accelerator")
+    sides = json.loads(done.stdout)["models"][0]["sides"]
+    assert done.returncode == 0 and sides["accelerator"]["status"] == "crashed"
+    assert [name for name, side in sides.items() if "median_ms" in side] == ["ours", "xnnpack", "builtin"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["gone.tflite"], "gone.tflite does not exist"), (["small.tflite", "--precision", "fp8"], "'fp8'")],
+)
+def test_a_bad_call_names_its_cause(bench, arguments, cause):
+    done = bench(*arguments)
+    assert done.returncode == 2 and cause in done.stderr
