@@ -115,7 +115,7 @@ def test_state_that_a_reset_leaves_is_caught(device, monkeypatch, build, role):
             reset(program)
 
     verdict = judge(content_of(build), device)
-    assert verdict.status == "passed" and verdict.message.endswith("over 8 steps")
+    assert verdict.status == "passed" and "over 8 steps" in verdict.message
     assert when(row.place for row in verdict.comparisons if row.place.role == "output") == ALL_STEPS
     reset, started = Program.reset, []
     monkeypatch.setattr(Program, "reset", only_at_first)
@@ -134,6 +134,7 @@ def test_ops_in_a_loop_are_judged_at_some_iterations(monkeypatch):
         ("WHILE", 0, None),
         *(("LOGISTIC", 2, iteration) for iteration in (0, 1, 7, 11)),
     }
+    assert (failed[0].iteration, failed[-1].subgraph) == (0, 0)
 
 
 def test_only_the_branch_that_the_cpu_took_is_entered():

@@ -23,7 +23,7 @@ from tflgpu_core.validation._dataflow import (
 from tflgpu_core.validation._float_form import has_dynamic_range_weights, has_float_form
 from tflgpu_core.validation._reference import Runner, is_stateful, run_on_cpu, run_steps
 from tflgpu_core.validation._tolerances import Tolerance
-from tflgpu_core.validation._trace import Sample, Trace
+from tflgpu_core.validation._trace import CALLERS, Sample, Trace
 from tflgpu_core.validation._variant import Variant
 from tflgpu_kernels._formula import NDArray
 
@@ -42,7 +42,10 @@ class _Result:
 def compare_ops(
     trace: Trace, load: Callable[[Plan], Runner], tolerance: Tolerance, sites: Sequence[Site] | None = None
 ) -> list[Comparison]:
-    """In the order of the steps, then of the ops. `load` may as well use only the plan's `model.content`."""
+    """In the order of execution, so a loop comes after the ops inside it.
+
+    `load` makes the runner, and may as well use only the plan's `model.content`.
+    """
     apart = take_apart(trace, device_sites(trace) if sites is None else sites)
     refused = {
         site for site, placement in zip(apart.sites, apart.plan.ops, strict=True) if not placement.on_gpu
@@ -51,7 +54,7 @@ def compare_ops(
         apart = take_apart(trace, [site for site, _ in apart.results if site not in refused])
     if not apart.results:
         return []
-    results = _run(apart, load(apart.plan))
+    results = sorted(_run(apart, load(apart.plan)), key=_moment)
     comparisons = [_compare(result, result.sample.values[result.index], tolerance) for result in results]
     doubted = {result.site for result, item in zip(results, comparisons, strict=True) if not item.passed}
     doubted |= {site for site, _ in apart.results if _rounds_inside(trace, site)}
@@ -79,6 +82,12 @@ def _run(apart: Apart, runner: Runner) -> list[_Result]:
                     _Result(site, index, sample, Subject(place, actual, float(is_quantized(tensor))))
                 )
     return results
+
+
+def _moment(result: _Result) -> tuple[int, ...]:
+    place, (frame, operator) = result.subject.place, result.site
+    outermost, is_whole = frame.caller or operator, operator.name in CALLERS
+    return place.after_reset, place.step, outermost.index, not frame.caller, is_whole, place.iteration or 0
 
 
 def _compare(result: _Result, expected: NDArray, tolerance: Tolerance) -> Comparison:

@@ -17,7 +17,7 @@ from tflgpu_core.validation._dataflow import device_ops, holds_state, is_array, 
 from tflgpu_core.validation._reference import Steps, reference_variant
 from tflgpu_kernels._formula import NDArray
 
-_CALLERS = ("WHILE", "IF", "STABLEHLO_COMPOSITE")
+CALLERS = ("WHILE", "IF", "STABLEHLO_COMPOSITE")
 # Loops are sampled at these iterations and at the last, and followed no further than the limit.
 _ITERATIONS, _MOST_ITERATIONS = (0, 1, 7), 256
 
@@ -78,7 +78,7 @@ class _Tracer:
     def run(self, subgraph: Subgraph, inputs: Sequence[NDArray]) -> dict[int, NDArray]:
         if subgraph not in self._runners:
             written = {index for operator in subgraph.operators for index in operator.outputs}
-            passed_on = {index for op in subgraph.operators if op.name in _CALLERS for index in op.inputs}
+            passed_on = {index for op in subgraph.operators if op.name in CALLERS for index in op.inputs}
             wanted = (written - static_tensors(subgraph)) | (written & {*passed_on, *subgraph.outputs})
             indices = sorted(index for index in wanted if is_array(subgraph.tensors[index]))
             content = self._variant.content_of(subgraph, indices)
@@ -94,7 +94,7 @@ class _Tracer:
         self.frames.setdefault((subgraph, caller), Frame(subgraph, caller)).samples.append(sample)
         for operator in subgraph.operators if caller else device_ops(self._plan):
             if (
-                operator.name in _CALLERS
+                operator.name in CALLERS
                 and all(map(is_array, tensors_of(subgraph, operator)))
                 and not holds_state(self._plan.model, subgraph, [operator])
             ):
