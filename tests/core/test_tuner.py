@@ -15,6 +15,7 @@ from tflgpu_core.runtime._executor import Executor, Timed
 from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.runtime._program import Program
 from tflgpu_core.runtime._trial import Trial, agrees
+from tflgpu_kernels._kernel import NAME
 from tflgpu_kernels._schedule import Problem
 
 X = np.random.default_rng(0).uniform(-1, 1, (12, 8)).astype(np.float32)
@@ -61,7 +62,7 @@ def offer(monkeypatch):
             if not choice:
                 return default
             time, change = candidates[choice - 1]
-            return change(replace(default, source=f"{default.source}\n// takes {time}\n"))
+            return change(replace(default, source=f"{default.source}\ntypedef int {NAME}_takes_{time};\n"))
 
         monkeypatch.setattr(Problem, "kernel", kernel)
 
@@ -73,7 +74,7 @@ def offer(monkeypatch):
 
 
 def time_of(source):
-    return int(next(iter(re.findall(r"// takes (\d+)", source)), 100))
+    return int(next(iter(re.findall(r"_takes_(\d+)", source)), 100))
 
 
 @pytest.fixture

@@ -90,7 +90,7 @@ class Program:
         in_half = any(call.kernel.computes_in_half for code in codes for call in code.calls)
         self.arithmetic = "fp16" if in_half else "fp32"
         with device_errors("compiling"):
-            context = cl.Context([device])
+            context = self._context = cl.Context([device])
             self._queue = cl.CommandQueue(context)
             self._initial = {each.name: each.initial for graph in graphs for each in graph.variables}
             self._variables = {
@@ -119,7 +119,7 @@ class Program:
         seconds: dict[Call, float] = {}
         with device_errors("timing kernels"):
             profiling = cl.command_queue_properties.PROFILING_ENABLE
-            queue = cl.CommandQueue(self._queue.context, properties=profiling)
+            queue = cl.CommandQueue(self._context, properties=profiling)
             for _round in range(_TIMED_ROUNDS):
                 events = [
                     cl.enqueue_nd_range_kernel(queue, kernel, call.kernel.global_size, call.kernel.local_size)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +34,7 @@ __kernel void multiply_add(__global const float *from, __global float *to) {
 """
 
 
-@dataclass(frozen=True)
-class Roofline:
+class Roofline(NamedTuple):
     flops_per_s: float
     bytes_per_s: float
 

@@ -28,7 +28,8 @@ class Trial:
     def __init__(self, problem: Problem, device: cl.Device) -> None:
         self._problem = problem
         with device_errors("tuning"):
-            self._queue = cl.CommandQueue(cl.Context([device]))
+            self._context = cl.Context([device])  # On Intel's driver, a queue does not keep it alive.
+            self._queue = cl.CommandQueue(self._context)
         rng = np.random.default_rng(0)
         self._operands = [Value((each.size,), each.dtype, each.data) for each in problem.operands]
         self._result = Value(problem.primitive.shape, problem.result)
@@ -43,7 +44,7 @@ class Trial:
         self._build(sorted({0, holder, *challengers} - self._executors.keys()))
         expected = self._run(0)
         if expected is None or holder not in self._executors:
-            return holder
+            raise DeviceError("the kernel to compare with failed, so the candidates stay untried")
         correct = [choice for choice in challengers if self._is_correct(choice, expected)]
         if not correct:
             return holder
