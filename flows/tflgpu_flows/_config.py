@@ -17,6 +17,10 @@ class RunConfig(BaseModel):
     keep_on_cpu: tuple[str | int, ...] = ()
     max_partitions: int | None = Field(default=None, ge=1)
     quantized_ops: bool = True
+    keep_fp32: tuple[str | int, ...] = ()
+    reference: str = "litert"
+    peer: str | None = None
+    tune_seconds: float | None = Field(default=None, ge=0, le=1e6)
     seed: int = Field(ge=0, lt=2**63)
     jobs: int = Field(ge=1)
     stage_timeout_seconds: float = Field(gt=0, le=1e6)

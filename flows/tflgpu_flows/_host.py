@@ -7,7 +7,15 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-_LIBRARIES = ("ai-edge-litert", "numpy", "pocl-binary-distribution", "prefect", "pyarrow", "pyopencl")
+_LIBRARIES = (
+    "ai-edge-litert",
+    "numpy",
+    "pocl-binary-distribution",
+    "prefect",
+    "pyarrow",
+    "pyopencl",
+    "tflite-runtime",
+)
 
 
 def usable_cores() -> int:

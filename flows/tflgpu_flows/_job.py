@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tflgpu_core._errors import TflgpuError
+from tflgpu_flows._host import usable_cores
 
 if TYPE_CHECKING:
     from tflgpu_core.runtime._devices import Device
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 InputShapes = dict[str, list[int]]
 
-STAGES = ("parse", "reference", "transform", "compile", "validate", "benchmark")
+STAGES = ("parse", "reference", "transform", "compile", "tune", "validate", "benchmark")
+PEERS = ("litert-gpu",)
 STATUSES = {
     "passed": "Ran and agreed with the CPU",
     "inconclusive": "Ran, but the comparison could not have caught a fault",
@@ -63,18 +65,40 @@ class Job:
     stage_timeout_seconds: float
     benchmark_seconds: float
     driver_cache: Path  # Private to the job, and empty until it compiles.
+    reference: str = "litert"
+    peer: str | None = None
+    tune_seconds: float | None = None
 
     @property
     def label(self) -> str:
         return f"{self.entry.name} ({self.profile}, {self.precision})"
 
     @property
+    def stem(self) -> str:
+        """Names the job's files, in which no text from a model or a zoo may have a say."""
+        return f"{self.run_id}-{self.number:06}"
+
+    @property
+    def threads(self) -> int:
+        """For those who are timed beside us."""
+        return self.device.compute_units if self.device.kind == "cpu" else usable_cores()
+
+    @property
+    def winners(self) -> Path:
+        """The job's own copy of the tuner's records, which no later search can change."""
+        return self.driver_cache / "winners"
+
+    @property
     def plan_options(self) -> dict[str, Any]:
         """The keywords of `make_plan`."""
-        names = ["signature", "input_shapes", "keep_on_cpu", "max_partitions", "quantized_ops"]
-        if self.entry.keep_fp32:
-            names.append("keep_fp32")
+        names = ("signature", "input_shapes", "keep_on_cpu", "max_partitions", "quantized_ops", "keep_fp32")
         return {"profile": self.profile} | {name: getattr(self.entry, name) for name in names}
+
+    @property
+    def build_options(self) -> dict[str, Any]:
+        """The keywords of `CompiledModel` for the program that is validated and benchmarked."""
+        tuned = {} if self.tune_seconds is None else {"tune_seconds": 0, "tuning_folder": self.winners}
+        return {"precision": self.precision, "schedule": self.schedule, **tuned}
 
     @property
     def key(self) -> Row:

@@ -5,12 +5,19 @@ from typing import Annotated
 from typer import Option
 
 FINDING, UNUSABLE = 1, 2
+TUNE_SECONDS = 60.0
 
 KeepOnCpu = Annotated[str, Option(help="Op names and node indices to keep off the GPU, separated by commas.")]
 MaxPartitions = Annotated[
     int | None, Option(min=1, help="Use only the N largest partitions; by default all, or 1 for classic.")
 ]
 QuantizedOps = Annotated[bool, Option(help="Whether ops on quantised activations may go to the GPU.")]
+KeepFp32 = Annotated[str, Option(help="Op names and node indices that stay in fp32, separated by commas.")]
+Tune = Annotated[bool, Option("--tune", help="Search for faster kernels, and use stored winners.")]
+TuneSeconds = Annotated[
+    float | None,
+    Option(min=0, help=f"The search's budget per model, by default {TUNE_SECONDS:g}. Implies --tune."),
+]
 
 
 def split(listed: str) -> list[str]:

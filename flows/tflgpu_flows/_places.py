@@ -11,6 +11,21 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+_CACHE_VARIABLES = (
+    "XDG_CACHE_HOME",
+    "TFLGPU_CACHE_DIR",
+    "POCL_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "MESA_SHADER_CACHE_DIR",
+    "NEO_CACHE_DIR",
+    "__GL_SHADER_DISK_CACHE_PATH",
+)
+
+
+def caches_in(folder: Path) -> dict[str, str]:
+    """The environment that moves a child's compiled programs there: ours and the drivers'."""
+    return dict.fromkeys(_CACHE_VARIABLES, str(folder))
+
 
 def cache_folder(name: str) -> Path:
     folder = platformdirs.user_cache_path("tflgpu") / name

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from tflgpu_core._errors import TflgpuError
 from tflgpu_core.planning._plan import Plan, make_plan
-from tflgpu_core.runtime._interpreter import KERNEL_SETS
+from tflgpu_core.runtime._interpreter import kernel_sets_of
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_steps
 from tflgpu_core.validation._reference import Reference, run_reference, step_count
@@ -34,18 +34,21 @@ class _Interpreter:
 def collect_references(job: Job, custom_ops: Sequence[str]) -> list[Reference]:
     """All kernel sets share one child. If that one dies, each that has not failed yet gets its own."""
     failures: dict[str, JobEndedError] = {}
-    references = _attempt(job, KERNEL_SETS, failures)
+    kernel_sets = kernel_sets_of(job.reference)
+    references = _attempt(job, kernel_sets, failures)
     if not references:
-        for kernel_set in KERNEL_SETS:
+        for kernel_set in kernel_sets:
             if kernel_set not in failures:
                 references += _attempt(job, [kernel_set], failures)
+            if kernel_set in failures and failures[kernel_set].status == "timeout":
+                break  # The later ones are slower still.
     if references:
         return references
     for failure in failures.values():
         if failure.status in ("error", "invalid", "timeout"):  # None shows that LiteRT cannot run the model.
             raise failure
     named = f" (its custom ops: {', '.join(custom_ops)})" if custom_ops else ""
-    cause = failures[KERNEL_SETS[0]].message
+    cause = failures[kernel_sets[0]].message
     raise JobEndedError("no_reference", f"no CPU interpreter can run it{named}: {cause}")
 
 

@@ -1,15 +1,20 @@
 """The stages that run in a job's child process. Each gives back plain rows and text."""
 
+import contextlib
 import hashlib
 import json
+import shutil
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.planning._plan import Plan, make_plan
 from tflgpu_core.planning._transform import Transformed, transform
 from tflgpu_core.runtime._compiled import CompiledModel, describe_compiled, profile_kernels
+from tflgpu_core.runtime._roofline import Roofline, kernel_rates
 from tflgpu_core.runtime._timing import Timing, time_alternating
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_steps
@@ -89,7 +94,23 @@ class Stages:
         return Findings({}, {"passes": passes}, {"graph_path": (".txt", self._transformed.describe())})
 
     def compile(self) -> Findings:
-        self._compiled, cold_ms = self._timed_build()
+        """With the default kernels, also in a job that tunes."""
+        self._compiled, cold_ms = self._timed_build(tune_seconds=None)
+        return replace(self._describe_program(), latency={"cold_compile_ms": cold_ms})
+
+    def tune(self, shared: Path) -> Findings:
+        """Searches in the user's records, and pins what they then hold for the job's later builds."""
+        job = self._job
+        del self._compiled
+        self._build(self._transformed, tune_seconds=job.tune_seconds, tuning_folder=shared)
+        with contextlib.suppress(OSError):  # A record that is missing stands for the default kernel.
+            shutil.copytree(shared, job.winners)
+        self._compiled = self._build(self._transformed)
+        findings = self._describe_program()
+        findings.columns["tuned_kernels"] = describe_compiled(self._compiled).tuned_kernels
+        return findings
+
+    def _describe_program(self) -> Findings:
         info = describe_compiled(self._compiled)
         columns = {
             "launches": info.launches,
@@ -98,7 +119,7 @@ class Stages:
             "constant_bytes": info.constant_bytes,
             "arithmetic": info.arithmetic,
         }
-        return Findings(columns, {}, {"source_path": (".cl", info.source)}, {"cold_compile_ms": cold_ms})
+        return Findings(columns, {}, {"source_path": (".cl", info.source)})
 
     def validate(self, references: list[Reference]) -> Findings:
         verdict = validate(
@@ -124,20 +145,20 @@ class Stages:
         self._compiled.run(inputs)
         return {"warm_load_ms": warm_ms, "first_run_ms": (time.perf_counter() - started) * 1e3}
 
-    def steady_state(self, kernel_set: str, threads: int) -> Row:
-        (inputs,) = self._steps(1)
+    def steady_state(self, kernel_set: str) -> Row:
+        (inputs,), threads = self._steps(1), self._job.threads
         cpu = timed_cpu_runner(self._plan, kernel_set, threads)
         runners = {"ours": partial(self._compiled.run, inputs), "cpu": partial(cpu.run, inputs)}
         timings = time_alternating(runners, self._job.benchmark_seconds)
         return {
-            **_timing_columns("", timings["ours"]),
-            **_timing_columns("cpu_", timings["cpu"]),
+            **timing_columns("", timings["ours"]),
+            **timing_columns("cpu_", timings["cpu"]),
             "cpu_kernel_set": kernel_set,
             "cpu_threads": threads,
             "median_over_cpu": timings["ours"].median_ms / timings["cpu"].median_ms,
         }
 
-    def profile(self) -> list[Row]:
+    def profile(self, roofline: Roofline | None) -> list[Row]:
         (inputs,) = self._steps(1)
         return [
             {
@@ -151,6 +172,7 @@ class Stages:
                 "flop_count": kernel.flops,
                 "moved_bytes": kernel.bytes_moved,
                 "duration_ms": kernel.seconds * 1e3,
+                **(kernel_rates(kernel, roofline)._asdict() if roofline else {}),
             }
             for kernel in profile_kernels(self._compiled, inputs, _PROFILE_REPEATS)
         ]
@@ -158,17 +180,16 @@ class Stages:
     def _steps(self, count: int) -> list[list[NDArray]]:
         return make_steps(self._plan, self._job.seed, count, self._job.entry.inputs)
 
-    def _build(self, transformed: Transformed) -> CompiledModel:
-        job = self._job
-        return CompiledModel(transformed, job.device, precision=job.precision, schedule=job.schedule)
+    def _build(self, transformed: Transformed, **changes: Any) -> CompiledModel:
+        return CompiledModel(transformed, self._job.device, **self._job.build_options | changes)
 
-    def _timed_build(self) -> tuple[CompiledModel, float]:
+    def _timed_build(self, **changes: Any) -> tuple[CompiledModel, float]:
         started = time.perf_counter()
-        compiled = self._build(self._transformed)
+        compiled = self._build(self._transformed, **changes)
         return compiled, (time.perf_counter() - started) * 1e3
 
 
-def _timing_columns(prefix: str, timing: Timing) -> Row:
+def timing_columns(prefix: str, timing: Timing) -> Row:
     return {
         f"{prefix}median_ms": timing.median_ms,
         f"{prefix}p90_ms": timing.p90_ms,

@@ -2,16 +2,17 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
-from tflgpu_flows._job import FAILING_STATUSES
-from tflgpu_flows._pipeline import Result
+from tflgpu_flows._job import FAILING_STATUSES, Row
 from tflgpu_flows._progress import printable
+from tflgpu_flows._record import Result
 
 _LOG_WIDTH = 200  # A log or a pipe has no width of its own.
 
@@ -22,16 +23,28 @@ def print_summary(results: Sequence[Result], folder: Path) -> None:
         console.width = _LOG_WIDTH
     console.print(_table(results))
     for result in results:
-        if (model := result.model)["status"] != "passed":
-            text = f"{result.job.label}: {model['status']} at {model['stage']}: {model['message']}"
+        for text in _remarks(result, folder):
             console.print(printable(text), soft_wrap=True)
     counts = Counter(result.model["status"] for result in results)
     console.print(", ".join(f"{count} {status}" for status, count in counts.most_common()))
-    ratios = [r.latency["median_over_cpu"] for r in results if r.latency.get("cpu_kernel_set") == "xnnpack"]
+    timed = [result.latency for result in results if "median_ms" in result.latency]
+    ratios = [row["median_over_cpu"] for row in timed if row["cpu_kernel_set"].endswith("xnnpack")]
     if ratios:
         mean = statistics.geometric_mean(ratios)
         console.print(f"Latency over XNNPACK's, geometric mean of {len(ratios)}: {mean:.2f}")
     console.print(printable(f"Results of run {results[0].job.run_id} are in {folder}"), soft_wrap=True)
+
+
+def _remarks(result: Result, folder: Path) -> Iterator[str]:
+    label, model = result.job.label, result.model
+    if model["status"] != "passed":
+        yield f"{label}: {model['status']} at {model['stage']}: {model['message']}"
+    if "diagnosis_message" in model:
+        yield f"  Diagnosis: {model['diagnosis_message']}"
+    if "diagnosis_path" in model:
+        yield f"  Its files are in {folder / model['diagnosis_path']}"
+    if model.get("peer_status", "passed") != "passed":
+        yield f"{label} in {result.job.peer}: {model['peer_status']}: {model['peer_message']}"
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -43,17 +56,29 @@ def _table(results: Sequence[Result]) -> Table:
     table = Table(
         *names, Column("status", no_wrap=True), *numbers, box=box.SIMPLE_HEAD, collapse_padding=True
     )
+    if peer := results[0].job.peer:
+        table.add_column(peer)
+        table.add_column("its ms", justify="right", no_wrap=True)
     for result in results:
-        model, latency, status = result.model, result.latency, result.model["status"]
-        colour = "red" if status in FAILING_STATUSES else "green" if status == "passed" else "yellow"
+        model, latency = result.model, result.latency
         table.add_row(
             *(printable(model[key]) for key in ("model", *varying)),
-            printable(status, colour),
+            _coloured(model["status"]),
             f"{model['gpu_ops']}/{model['total_ops']}" if "total_ops" in model else "",
-            *(
-                f"{latency[key]:.2f}"
-                for key in ("median_ms", "cpu_median_ms", "median_over_cpu")
-                if key in latency
-            ),
+            *(_figure(latency, key) for key in ("median_ms", "cpu_median_ms", "median_over_cpu")),
+            *(_peer_cells(model) if "peer_status" in model else ()),
         )
     return table
+
+
+def _peer_cells(model: Row) -> tuple[Text, str]:
+    caveat = "" if model.get("peer_fully_accelerated", True) else " (used the CPU)"
+    return _coloured(model["peer_status"]) + caveat, _figure(model, "peer_median_ms")
+
+
+def _coloured(status: str) -> Text:
+    return Text(status, "red" if status in FAILING_STATUSES else "green" if status == "passed" else "yellow")
+
+
+def _figure(row: Row, column: str) -> str:
+    return f"{row[column]:.2f}" if column in row else ""

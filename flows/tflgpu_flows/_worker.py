@@ -101,6 +101,15 @@ class Worker(Generic[State]):
     ) -> Result:
         return cast(Result, self._exchange((method, args, kwargs), self._deadline_seconds))
 
+    @contextlib.contextmanager
+    def allowing(self, more_seconds: float) -> Iterator[None]:
+        usual = self._deadline_seconds
+        self._deadline_seconds += more_seconds
+        try:
+            yield
+        finally:
+            self._deadline_seconds = usual
+
     def finish(self) -> None:
         """Lets the child exit by itself, and fails unless it does so cleanly."""
         self._connection.close()

@@ -23,6 +23,7 @@ REFERENCES = {
     "litert": KERNEL_SETS,
     "tflite-runtime": tuple(f"tflite-runtime:{name}" for name in KERNEL_SETS),
 }
+_NO_ELEMENTS = "Invalid tensor size."  # Both packages refuse so to read an empty tensor, and only that.
 
 
 def kernel_sets_of(reference: str) -> tuple[str, ...]:
@@ -71,8 +72,25 @@ class CpuRunner:
             if self._signature is None:
                 self._invoke(inputs)
             else:
-                self._signature(**{name: inputs[position] for name, position in self._positions.items()})
-            return [self._interpreter.get_tensor(index, subgraph.index) for index in subgraph.outputs]
+                self._invoke_signature(inputs)
+            return [self._read(index) for index in subgraph.outputs]
+
+    def _read(self, index: int) -> NDArray:
+        try:
+            array: NDArray = self._interpreter.get_tensor(index, self._subgraph.index)
+        except ValueError as error:
+            if str(error) != _NO_ELEMENTS:
+                raise
+            details = self._interpreter._get_tensor_details(index, self._subgraph.index)
+            return np.empty(details["shape"], details["dtype"])
+        return array
+
+    def _invoke_signature(self, inputs: Sequence[NDArray]) -> None:
+        try:
+            self._signature(**{name: inputs[position] for name, position in self._positions.items()})
+        except ValueError as error:
+            if str(error) != _NO_ELEMENTS:  # It reads the outputs too, once it has run.
+                raise
 
     def _invoke(self, inputs: Sequence[NDArray]) -> None:
         interpreter, indices = self._interpreter, self._subgraph.inputs

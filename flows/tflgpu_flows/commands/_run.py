@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tflgpu_flows._options import FINDING, KeepOnCpu, MaxPartitions, QuantizedOps, split, split_ops
+from tflgpu_flows._options import (
+    FINDING,
+    TUNE_SECONDS,
+    KeepFp32,
+    KeepOnCpu,
+    MaxPartitions,
+    QuantizedOps,
+    Tune,
+    TuneSeconds,
+    split,
+    split_ops,
+)
 
 
 def run(
@@ -23,6 +34,11 @@ def run(
     keep_on_cpu: KeepOnCpu = "",
     max_partitions: MaxPartitions = None,
     quantized_ops: QuantizedOps = True,
+    keep_fp32: KeepFp32 = "",
+    reference: Annotated[str, Option(help="The CPU interpreter: litert or tflite-runtime.")] = "litert",
+    peer: Annotated[str | None, Option(help="litert-gpu also measures Google's GPU accelerator.")] = None,
+    tune: Tune = False,
+    tune_seconds: TuneSeconds = None,
     seed: Annotated[int, Option(min=0, help="The seed of the inputs.")] = 0,
     jobs: Annotated[
         int | None, Option(min=1, help="Models checked at once; by default the cores, up to 8.")
@@ -53,6 +69,10 @@ def run(
             keep_on_cpu=split_ops(keep_on_cpu),
             max_partitions=max_partitions,
             quantized_ops=quantized_ops,
+            keep_fp32=split_ops(keep_fp32),
+            reference=reference,
+            peer=peer,
+            tune_seconds=TUNE_SECONDS if tune and tune_seconds is None else tune_seconds,
             seed=seed,
             jobs=jobs or min(usable_cores(), 8),
             stage_timeout_seconds=timeout,

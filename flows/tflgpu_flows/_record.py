@@ -1,0 +1,87 @@
+"""The rows of one job, from the stages that find them to the tables."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tflgpu_flows._job import Job, JobEndedError, Row
+from tflgpu_flows._locks import machine_lock
+from tflgpu_flows._progress import show_stage
+from tflgpu_flows._stages import Findings
+from tflgpu_flows._store import Store
+
+
+@dataclass
+class Result:
+    """What is kept of a job once its rows are stored."""
+
+    job: Job
+    model: Row
+    latency: Row = field(default_factory=dict)
+    kernel_sets: tuple[str, ...] = ()  # Those that ran the model, the fastest first.
+
+    @property
+    def wants_benchmark(self) -> bool:
+        return self.job.benchmark_seconds > 0 and self.model["status"] in ("passed", "inconclusive")
+
+    @property
+    def wants_peer_benchmark(self) -> bool:
+        ran = self.model.get("peer_status") in ("passed", "inconclusive", "mismatch")
+        return self.job.benchmark_seconds > 0 and ran
+
+
+class Record:
+    def __init__(self, result: Result, store: Store) -> None:
+        self.result, self._store = result, store
+        self.rows: dict[str, list[Row]] = {}  # Those that are not stored yet.
+
+    @contextlib.contextmanager
+    def until_ended(self) -> Iterator[None]:
+        try:
+            yield
+        except JobEndedError as end:
+            self.result.model |= {"status": end.status, "message": end.message}
+
+    @contextlib.contextmanager
+    def turn(self, activity: str, *, exclusive: bool = False) -> Iterator[None]:
+        """Holds the machine's lock, and leaves no trace in the rows."""
+        show_stage(self.result.job, "waiting for its turn")
+        with machine_lock(exclusive=exclusive):
+            show_stage(self.result.job, activity)
+            try:
+                yield
+            finally:
+                show_stage(self.result.job, None)
+
+    @contextlib.contextmanager
+    def stage(self, name: str, *, exclusive: bool = False) -> Iterator[None]:
+        model = self.result.model
+        with self.turn(name, exclusive=exclusive):
+            model |= {"stage": name, f"{name}_outcome": "passed"}
+            self.restart_clock()
+            try:
+                yield
+            except JobEndedError as end:
+                model[f"{name}_outcome"] = end.status
+                raise
+            finally:
+                model[f"{name}_seconds"] = time.perf_counter() - self._started
+
+    def restart_clock(self) -> None:
+        self._started = time.perf_counter()
+
+    def add(self, findings: Findings) -> None:
+        self.result.model |= findings.columns
+        self.result.latency |= findings.latency
+        self.rows |= findings.rows
+        for column, (suffix, text) in findings.artifacts.items():
+            self.result.model[column] = self._store.add_artifact(text, suffix)
+
+    def save(self) -> None:
+        """The row in `models` goes last, so that whoever sees it finds the others."""
+        result, job = self.result, self.result.job
+        latency = [result.latency] if "median_ms" in result.latency else []
+        for table, rows in (self.rows | {"latency": latency, "models": [result.model]}).items():
+            self._store.write(table, job.stem, [job.key | row for row in rows])
+        self.rows = {}
