@@ -4,10 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TFLITE_VENV ?= $(VENV)/tflite-runtime
+INTEL ?= $(abspath $(VENV))/intel-opencl
 EXTRAS ?= dev
 DRIVER := apt-get update && apt-get install -y pocl-opencl-icd
 
-.PHONY: run test test-slow test-tflite-runtime lint device
+.PHONY: run test test-slow test-tflite-runtime test-intel lint device
 
 run: device
 	$(BIN)/tflgpu run --out results $(ARGS)
@@ -23,6 +24,18 @@ test-tflite-runtime:
 	$(MAKE) device VENV=$(TFLITE_VENV) EXTRAS=dev,tflite-runtime
 	$(TFLITE_VENV)/bin/python -c 'import tflite_runtime.interpreter'
 	$(TFLITE_VENV)/bin/pytest -m '' -k tflite_runtime $(ARGS)
+
+# Intel's CPU runtime is a second compiler, and has cl_khr_fp16. It is for x86-64 Linux only.
+test-intel: $(INTEL)/icd/intel.icd
+	OCL_ICD_VENDORS=$(INTEL)/icd LD_LIBRARY_PATH=$(INTEL)/lib TFLGPU_TEST_DEVICE='Intel(R) OpenCL' \
+	  $(BIN)/pytest tests/kernels/test_templates.py tests/ops/test_control_flow.py $(ARGS)
+
+$(INTEL)/icd/intel.icd: | $(INSTALLED)
+	@test "$$(uname -sm)" = 'Linux x86_64' || { echo "Intel's OpenCL runtime needs x86-64 Linux." >&2; exit 2; }
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --ignore-installed --prefix $(INTEL) \
+	  'intel-opencl-rt==2026.2.*' 'intel-cmplr-lib-rt==2026.2.*'
+	mkdir -p $(@D)
+	echo $(INTEL)/lib/libintelocl.so >$@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
