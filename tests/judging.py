@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tflgpu_core._errors import InterpreterError
+from tflgpu_core.diagnosis._case import Case
 from tflgpu_core.ops._registry import DEFINITIONS
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.planning._transform import transform
@@ -29,14 +30,25 @@ def verdicts(source, device, seeds, *, precision="fp32", program=None, edit=list
     plan, found = make_plan(read_model(source), **plan or {}), []
     compiled = program(plan, build) if program else build(transform(plan))
     for seed in seeds:
-        steps, references = make_steps(plan, seed, step_count(plan)), []
-        for kernel_set in KERNEL_SETS:
-            with suppress(InterpreterError):
-                references.append(pickle.loads(pickle.dumps(run_reference(plan, steps, kernel_set))))
+        steps, references = _steps_and_references(plan, seed)
         found.append(
             validate(compiled, plan, steps, edit(references), precision=precision, build=build, **keywords)
         )
     return found
+
+
+def _steps_and_references(plan, seed):
+    steps, references = make_steps(plan, seed, step_count(plan)), []
+    for kernel_set in KERNEL_SETS:
+        with suppress(InterpreterError):
+            references.append(pickle.loads(pickle.dumps(run_reference(plan, steps, kernel_set))))
+    return steps, references
+
+
+def case_of(source, precision="fp32", *, seed=0, overrides=(), **plan_options):
+    """What a diagnosis starts from."""
+    plan = make_plan(read_model(source), **plan_options)
+    return Case(plan, *_steps_and_references(plan, seed), precision, overrides)
 
 
 def judge(source, device, **keywords):
@@ -51,6 +63,11 @@ def failures(verdict, *roles):
 
 def plant_in_lowering(monkeypatch, name, change):
     """`change` is applied to the result of every op of that name."""
+    replace_lowering(monkeypatch, name, lambda right, op: change(right(op)))
+
+
+def replace_lowering(monkeypatch, name, wrong):
+    """`wrong` takes the right lowering and the op."""
     key = next(key for key in DEFINITIONS if key[1] == name)
     right = DEFINITIONS[key]
-    monkeypatch.setitem(DEFINITIONS, key, replace(right, lowering=lambda op: change(right.lowering(op))))
+    monkeypatch.setitem(DEFINITIONS, key, replace(right, lowering=lambda op: wrong(right.lowering, op)))

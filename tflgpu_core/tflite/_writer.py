@@ -47,8 +47,13 @@ class Cutter:
         inputs: Sequence[int],
         outputs: Sequence[int],
         constants: Mapping[int, NDArray] | None = None,
+        *,
+        keep_grus: bool = False,
     ) -> bytes:
-        """Indices are the original's. `constants` stands in for the results of ops that are left out."""
+        """Indices are the original's. `constants` stands in for the results of ops that are left out.
+
+        GRUs become the builtin ops that LiteRT can run, unless they are kept.
+        """
         original, described = self._whole.subgraphs[self._index], self._model.subgraphs[self._index]
         buffers = [schema.BufferT()]
         graph = schema.SubGraphT()
@@ -82,7 +87,8 @@ class Cutter:
             result.subgraphs += self._other_subgraphs(buffers)
         result.operatorCodes = self._used_codes(result.subgraphs)
         editors = [GraphEditor(result, graph) for graph in result.subgraphs]
-        expand_grus(result, editors, lambda editor, index: editor.graph.tensors[index].shape)
+        if not keep_grus:
+            expand_grus(result, editors, lambda editor, index: editor.graph.tensors[index].shape)
         for editor in editors:
             editor.finish()
         return serialize(result)

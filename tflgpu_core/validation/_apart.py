@@ -13,7 +13,7 @@ from tflgpu_core.planning._plan import Plan, make_plan
 from tflgpu_core.tflite._editor import GraphEditor
 from tflgpu_core.tflite._model import ABSENT, Operator
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._dataflow import device_ops, holds_state, is_array, static_tensors
+from tflgpu_core.validation._dataflow import device_ops, holds_state, is_array, shares_state, static_tensors
 from tflgpu_core.validation._trace import Frame, Sample, Trace
 from tflgpu_core.validation._variant import Variant
 from tflgpu_kernels._formula import NDArray
@@ -40,7 +40,11 @@ class Apart:
 
 
 def device_sites(trace: Trace) -> list[Site]:
-    """The device's ops that compute arrays at run time, with the same shapes in every sample."""
+    return sites_of(trace, device_ops(trace.plan))
+
+
+def sites_of(trace: Trace, operators: Sequence[Operator]) -> list[Site]:
+    """These ops and the traced ones inside, if they compute arrays at run time that keep their shapes."""
     sites = []
     for frame in trace.frames:
         static, (first, *others) = static_tensors(frame.subgraph), frame.samples
@@ -49,16 +53,19 @@ def device_sites(trace: Trace) -> list[Site]:
         }
         sites += [
             Site(frame, operator)
-            for operator in (frame.subgraph.operators if frame.caller else device_ops(trace.plan))
+            for operator in (frame.subgraph.operators if frame.caller else operators)
             if any(index in first.values and index not in static for index in operator.outputs)
             and varying.isdisjoint(operator.inputs + operator.outputs)
         ]
     return sites
 
 
-def take_apart(trace: Trace, sites: Sequence[Site]) -> Apart:
-    """Each op reads the CPU's values. Weights are computed as in the file, and state is the op's own."""
-    assembly = _Assembly(trace.plan)
+def take_apart(trace: Trace, sites: Sequence[Site], *, joined: bool = False) -> Apart:
+    """Each op reads the CPU's values. Weights are computed as in the file, and state is the op's own.
+
+    `joined` ops read each other's results instead, and those that no other op needs stay inside.
+    """
+    assembly = _Assembly(trace.plan, joined)
     for frame in trace.frames:
         assembly.add_frame(frame, {site.operator for site in sites if site.frame is frame})
     kept = [
@@ -85,8 +92,8 @@ def _spread(samples: list[Sample], count: int) -> list[Sample]:
 
 
 class _Assembly:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._variant = plan, Variant(plan)
+    def __init__(self, plan: Plan, joined: bool) -> None:
+        self._plan, self._variant, self._joined = plan, Variant(plan), joined
         self._graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
         self._editor = GraphEditor(self._variant.model, self._graph)
         self.sites: list[Site] = []
@@ -104,6 +111,10 @@ class _Assembly:
         }
         linked |= {tensor.index for tensor in subgraph.tensors if tensor.index not in values}
         read = {ABSENT: ABSENT}
+        inside = {index for operator in chosen if self._joined for index in operator.inputs}
+        inside.difference_update(
+            subgraph.outputs, *(op.inputs for op in subgraph.operators if op not in chosen)
+        )
 
         def add(index: int) -> int:
             tensor = copy.copy(source.graph.tensors[index])
@@ -127,7 +138,9 @@ class _Assembly:
             self._graph.operators.append(edited)
             self.sites.append(site)
             for index, new in zip(operator.outputs, edited.outputs, strict=True):
-                if operator in chosen and index not in linked:
+                if self._joined:
+                    read[index] = new
+                if operator in chosen and index not in linked and index not in inside:
                     self._graph.outputs.append(new)
                     self.results.append((site, index))
 
@@ -141,16 +154,12 @@ class _Assembly:
             self.feeds.append((frame, index))
 
     def _with_support(self, frame: Frame, chosen: set[Operator], linked: set[int]) -> list[Operator]:
-        """Adds the ops that compute weights and shapes and, if any state is needed, all that keep it."""
-        model, subgraph = self._plan.model, frame.subgraph
-        with_state = holds_state(model, subgraph, chosen)
+        """Adds the ops that compute weights and shapes and those that keep the same state."""
+        subgraph = frame.subgraph
+        wanted = chosen.union(shares_state(self._plan.model, subgraph, chosen))
         kept, needed = [], set[int]()
         for operator in reversed(subgraph.operators):
-            if (
-                operator in chosen
-                or not needed.isdisjoint(operator.outputs)
-                or (with_state and holds_state(model, subgraph, [operator]))
-            ):
+            if operator in wanted or not needed.isdisjoint(operator.outputs):
                 kept.append(operator)
                 needed.update(linked.intersection(operator.inputs))
         return kept[::-1]

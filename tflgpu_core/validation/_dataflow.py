@@ -96,6 +96,21 @@ def holds_state(model: Model, subgraph: Subgraph, operators: Iterable[Operator])
     )
 
 
+def shares_state(model: Model, subgraph: Subgraph, operators: Iterable[Operator]) -> list[Operator]:
+    """The subgraph's ops that may touch the state of these. All resource variables count as one."""
+
+    def state_of(some: Iterable[Operator]) -> set[Tensor | str]:
+        used = [tensor for pair in with_callees(model, subgraph, some) for tensor in tensors_of(*pair)]
+        return {
+            each if each.is_variable else each.type
+            for each in used
+            if each.is_variable or each.type == "RESOURCE"
+        }
+
+    state = state_of(operators)
+    return [operator for operator in subgraph.operators if state and state & state_of([operator])]
+
+
 def is_hybrid_recurrent(subgraph: Subgraph, operator: Operator) -> bool:
     """Such an op rounds its float activations to 8 bits as it goes, on the device as in LiteRT."""
     used = tensors_of(subgraph, operator)

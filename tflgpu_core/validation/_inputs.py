@@ -1,4 +1,4 @@
-"""A model's inputs: the user's files, or seeded values that are valid for the ops that read them."""
+"""A model's inputs: the user's files, a reproducer's own, or seeded values that suit their readers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from tflgpu_core._errors import UsageError
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.tflite._model import Model, Subgraph
+from tflgpu_core.validation._embedded_inputs import embedded_items
 from tflgpu_core.validation._input_files import array_names, read_items
 from tflgpu_core.validation._input_limits import LimitFinder, Limits
 from tflgpu_core.validation._input_slot import Slot
@@ -39,6 +40,8 @@ def make_steps(plan: Plan, seed: int, count: int, specs: Sequence[InputSpec] = (
             streams.append(itertools.cycle(_from_files(slot, spec)))
         elif spec.range:
             streams.append(_drawn(rng, slot, _asked_limits(slot, *spec.range)))
+        elif items := embedded_items(plan.model, position, slot):
+            streams.append(itertools.cycle(items))
         else:
             streams.append(_drawn(rng, slot, _default_limits(slot, finder.limits(slot.tensor.index))))
     return [[next(stream) for stream in streams] for _ in range(count)]

@@ -7,7 +7,8 @@ cached, and must give the program's outputs to the bit; that covers the memory p
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -43,10 +44,11 @@ def compare_kernels(
     precision: str,
     tolerance: Tolerance,
     ops: Sequence[Comparison] = (),
+    disabled_passes: Collection[str] = (),
 ) -> list[Comparison]:
     """Each partition gets the CPU's inputs. `ops` are from `compare_ops`, and say which round inside."""
     plan, samples = trace.plan, trace.frames[0].samples
-    partitions = [_watch(graph, precision) for graph in transform(plan, PASS_NAMES).graphs]
+    partitions = [_watch(graph, precision, disabled_passes) for graph in transform(plan, PASS_NAMES).graphs]
     twin = build(Transformed(plan, [partition.twin for partition in partitions], []))
     segments = [segment for segment in plan.segments if segment.on_gpu]
     initial = {each.name: each.initial for part in partitions for each in part.lowered.variables}
@@ -84,12 +86,17 @@ def compare_kernels(
     return rows
 
 
-def _watch(lowered: Graph, precision: str) -> _Partition:
+def ops_of_kernel(place: Place) -> list[int]:
+    """The ops between a `kernel` row's result and the results before it, which its name lists."""
+    return [int(index) for index in re.findall(r"\d+", place.tensor)]
+
+
+def _watch(lowered: Graph, precision: str, disabled_passes: Collection[str]) -> _Partition:
     """A pass keeps the output of each node that it rewrites, so both graphs know a result as one value.
 
     What a loop stacks is padded with anything, and is checked through the kernels that read it.
     """
-    fused = run_passes(lowered)[0]
+    fused = run_passes(lowered, disabled_passes)[0]
     computed = {value for node in lowered.nodes for value in node.outputs} - set(lowered.outputs)
     inner = [node for node in fused.nodes if isinstance(node, Node) and node.output in computed]
     # An output is stored as float32, so in fp16 it must be a copy to leave the kernel as it is.

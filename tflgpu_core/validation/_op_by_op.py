@@ -40,17 +40,24 @@ class _Result:
 
 
 def compare_ops(
-    trace: Trace, load: Callable[[Plan], Runner], tolerance: Tolerance, sites: Sequence[Site] | None = None
+    trace: Trace,
+    load: Callable[[Plan], Runner],
+    tolerance: Tolerance,
+    sites: Sequence[Site] | None = None,
+    *,
+    ours: bool = True,
 ) -> list[Comparison]:
     """In the order of execution, so a loop comes after the ops inside it.
 
-    `load` makes the runner, and may as well use only the plan's `model.content`.
+    `load` makes the runner, and unless it is `ours`, uses only the plan's `model.content`.
     """
     apart = take_apart(trace, device_sites(trace) if sites is None else sites)
     refused = {
         site for site, placement in zip(apart.sites, apart.plan.ops, strict=True) if not placement.on_gpu
     }
-    if any(site in refused for site, _ in apart.results):  # These can be lowered only in their context.
+    if ours and any(
+        site in refused for site, _ in apart.results
+    ):  # These can be lowered only in their context.
         apart = take_apart(trace, [site for site, _ in apart.results if site not in refused])
     if not apart.results:
         return []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,10 +55,12 @@ def validate(
     build: Callable[[Transformed], CompiledModel],
     overrides: Sequence[ToleranceOverride] = (),
     op_by_op: bool = False,
+    disabled_passes: Collection[str] = (),
 ) -> Verdict:
     """`compiled` must be fresh or reset, and is left so. `build` makes another program as that was made.
 
-    `op_by_op` judges each op and kernel even where the outputs would do.
+    `op_by_op` judges each op and kernel even where the outputs would do. `disabled_passes` are those that
+    `compiled` was made without.
     """
     if not references:
         raise UsageError("validation needs at least one CPU reference")
@@ -74,9 +76,9 @@ def validate(
         return Verdict("passed", f"the largest relative L2 error is {worst:.1e}{_over(steps)}", name, outputs)
 
     trace = trace or trace_cpu(plan, steps, kernel_set)
-    inner = compare_ops(trace, lambda apart: build(transform(apart)), tolerances.inner)
+    inner = compare_ops(trace, lambda apart: build(transform(apart, disabled_passes)), tolerances.inner)
     if not _failed(inner):
-        inner += compare_kernels(compiled, trace, build, precision, tolerances.inner, inner)
+        inner += compare_kernels(compiled, trace, build, precision, tolerances.inner, inner, disabled_passes)
     if _failed(outputs):
         outputs = judge.coarsely(references, steps, kernel_set)
     excused = judge.allowing_near_ties(outputs)
