@@ -5,10 +5,15 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
 
 from models import ModelBuilder
+from tflgpu_flows._schemas import SCHEMAS
 
 CHECKOUT = Path(__file__).parents[2]
+PLANTED = str(Path(__file__).with_name("planted"))
 TFLGPU = str(Path(sys.executable).with_name("tflgpu"))
 
 
@@ -31,6 +36,10 @@ def tflgpu(*arguments, home, program=TFLGPU, **extra):
     )
     assert "Traceback" not in done.stdout + done.stderr
     return done
+
+
+def read_tables(folder):
+    return SimpleNamespace(**{table: pd.read_parquet(folder / table) for table in SCHEMAS})
 
 
 def scaling_model():

@@ -30,9 +30,11 @@ def test_inspect_takes_them(home):
     assert text.startswith("2 of 6 ops run on the GPU, in 1 partition; 4 run on the CPU")
 
 
-@pytest.mark.parametrize("command", ["inspect", "run"])
-def test_a_misspelt_op_makes_the_call_unusable(home, command):
-    done = tflgpu(command, "m.tflite", "--keep-on-cpu=SOFTMAXX", home=home)
+@pytest.mark.parametrize(
+    ("command", "option"), [("inspect", "--keep-on-cpu"), ("run", "--keep-on-cpu"), ("run", "--keep-fp32")]
+)
+def test_a_misspelt_op_makes_the_call_unusable(home, command, option):
+    done = tflgpu(command, "m.tflite", f"{option}=SOFTMAXX", home=home)
     assert done.returncode == 2
     assert "did you mean SOFTMAX?" in done.stderr
 

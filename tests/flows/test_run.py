@@ -12,16 +12,22 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 
-from commands import TFLGPU, environment, is_running, scaling_model, tflgpu, wait_until
+from commands import PLANTED, TFLGPU, environment, is_running, read_tables, scaling_model, tflgpu, wait_until
+from loops import while_
 from models import ModelBuilder
-from tflgpu_flows._schemas import SCHEMAS
 
-PLANTED = str(Path(__file__).with_name("planted"))
 FAULTS = ("wrong_kernel", "driver_crash", "driver_hang", "benchmark_crash", "crash_at_exit", "xnnpack_crash")
 
 
-def read_tables(folder):
-    return SimpleNamespace(**{table: pd.read_parquet(folder / table) for table in SCHEMAS})
+def endless_loop():
+    m = ModelBuilder()
+    (y,) = while_(
+        m,
+        [m.input((1,))],
+        lambda g, x: g.op("LESS", x, 1e9, dtype="bool", shape=(1,)),
+        lambda g, x: g.op("ABS", x, shape=(1,)),
+    )
+    return m.build(y)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +43,7 @@ def mixed(home, device, small_model):
     files = dict.fromkeys(FAULTS, scaling_model()) | {
         "good": small_model,
         "empty": b"",
+        "endless": endless_loop(),
         "truncated": small_model[: len(small_model) // 2],
         "[b]{text}\udce9": b"<html>Not Found</html>",
         "custom": custom.build(custom.custom("Mystery", relu, shape=(1, 4))),
@@ -75,6 +82,7 @@ def mixed(home, device, small_model):
         ("unsigned", "error", "parse", "no signature 'decode'"),
         ("custom", "no_reference", "reference", "custom ops: Mystery"),
         ("off_device", "cpu_only", "reference", "WHERE"),
+        ("endless", "timeout", "reference", "within 30 s"),
         ("wrong_kernel", "mismatch", "validate", "L2 error"),
         ("driver_crash", "crashed", "compile", "SIGSEGV (Segmentation fault); its last output: last words"),
         ("driver_hang", "timeout", "compile", "within 30 s"),
@@ -94,8 +102,12 @@ def test_the_hung_child_is_gone(mixed, home):
     assert not is_running(int((home / "hung.pid").read_text()))
 
 
+def test_an_endless_loop_costs_one_deadline(mixed):
+    assert 30 <= mixed.row["endless"].reference_seconds < 60
+
+
 def test_a_wrong_kernel_shows_its_error(mixed):
-    (row,) = mixed.accuracy[mixed.accuracy.model == "wrong_kernel"].itertuples()
+    (row,) = mixed.accuracy.query("model == 'wrong_kernel' and role == 'output'").itertuples()
     assert not row.passed
     assert row.relative_l2 == pytest.approx(0.25)  # The factor 1.25 was applied twice.
 
@@ -124,6 +136,16 @@ def test_latency_stands_beside_the_best_cpu_kernels_that_run(mixed):
     assert (mixed.kernels.model == "good").sum() == mixed.row["good"].launches
 
 
+def test_kernels_stand_against_the_roofline_of_the_run(mixed):
+    (run,), kernels = mixed.runs.itertuples(), mixed.kernels[mixed.kernels.duration_ms > 0]
+    assert len(kernels) and run.peak_gflop_per_s > 0 and run.peak_gb_per_s > 0
+    for row in kernels.itertuples():
+        assert row.gflop_per_s == pytest.approx(row.flop_count / row.duration_ms / 1e6)
+        assert row.gb_per_s == pytest.approx(row.moved_bytes / row.duration_ms / 1e6)
+        shares = row.gflop_per_s / run.peak_gflop_per_s, row.gb_per_s / run.peak_gb_per_s
+        assert row.roofline_share == pytest.approx(max(shares))
+
+
 def test_artifacts_are_named_by_their_content(mixed, home, small_model):
     row = mixed.row["good"]
     assert row.sha256 == hashlib.sha256(small_model).hexdigest()
@@ -135,7 +157,7 @@ def test_artifacts_are_named_by_their_content(mixed, home, small_model):
 
 def test_the_run_is_recorded_here_and_failed_in_prefect(mixed, home, device):
     (run,) = mixed.runs.itertuples()
-    assert (run.complete, run.planned_models, run.failed_models) == (True, 15, 10)
+    assert (run.complete, run.planned_models, run.failed_models) == (True, 16, 11)
     assert (run.device, run.driver_version) == (device.name, device.driver)
     assert "prefect" in json.loads(run.library_versions_json)
     database = sqlite3.connect(home / "prefect" / "prefect.db")
@@ -144,7 +166,9 @@ def test_the_run_is_recorded_here_and_failed_in_prefect(mixed, home, device):
     assert states == [("FAILED",)]
 
 
-def test_a_zoo_runs_in_each_precision_with_its_signature_and_shapes(home, device, m):
+def test_a_zoo_runs_in_each_precision_with_its_signature_and_shapes_and_outlasts_a_missing_peer(
+    home, device, m
+):
     m.finish(m.op("RELU", m.input((1, 2))), signature="first")
     second = m.subgraph()
     second.finish(second.op("ADD", second.input((-1, 4), name="x"), 1.0), signature="second")
@@ -155,10 +179,12 @@ def test_a_zoo_runs_in_each_precision_with_its_signature_and_shapes(home, device
     options = [
         "--precision=fp32, fp16",
         "--schedule=gpu",
+        "--peer=litert-gpu",
         "--benchmark-seconds=0",
         f"--device={device.index}",
     ]
-    done = tflgpu("run", "nightly.toml", "--out=zoo", *options, home=home)
+    no_adapter = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), str(home / "missing.json"))
+    done = tflgpu("run", "nightly.toml", "--out=zoo", *options, home=home, **no_adapter)
     assert done.returncode == 0, done.stdout + done.stderr
     tables = read_tables(home / "zoo")
     rows = tables.models[["signature", "precision", "schedule", "status"]].to_numpy().tolist()
@@ -166,6 +192,8 @@ def test_a_zoo_runs_in_each_precision_with_its_signature_and_shapes(home, device
     assert tables.accuracy.elements.tolist() == [24, 24]
     assert tables.runs.series.tolist() == ["nightly"]
     assert tables.latency.empty
+    assert (done.stdout + done.stderr).count("no working adapter") == 1
+    assert tables.runs.peer_adapter.isna().all() and tables.models.peer_status.isna().all()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

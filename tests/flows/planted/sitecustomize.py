@@ -22,6 +22,11 @@ def multiply_twice(source):
     return re.sub(r"(v\d+) \* (v\d+)", r"\1 * \2 * \2", source)
 
 
+def keep(source):
+    Path(os.environ["PLANTED_SOURCE_FILE"]).write_text(source)
+    return source
+
+
 def plant_in_device_worker(name):
     import pyopencl as cl
 
@@ -34,6 +39,20 @@ def plant_in_device_worker(name):
         cl.Program.build = hang
     elif name == "benchmark_crash":
         sys.modules["tflgpu_flows._stages"].time_alternating = segfault
+    elif name == "challenger_wins":
+        sys.modules["tflgpu_core.runtime._trial"].Trial.fastest = lambda _, best, batch: best or batch[0]
+        create = cl.Program.__init__
+        cl.Program.__init__ = lambda self, context, source: create(self, context, keep(source))
+
+
+def plant_in_peer_worker(name):
+    module = sys.modules["tflgpu_flows._peer"]
+    if name == "peer_crash":
+        module.LiteRtGpuRunner = segfault
+    elif name == "peer_benchmark_crash":
+        module.time_alternating = segfault
+    elif name == "peer_hang":
+        module.LiteRtGpuRunner = hang
 
 
 def plant_in_reference_worker(name):
@@ -56,6 +75,8 @@ if "tflgpu_flows._child" in sys.orig_argv:
             plant_in_device_worker(message._job.entry.name)
         elif type(message).__name__ == "_Interpreter":
             plant_in_reference_worker(message._job.entry.name)
+        elif type(message).__name__ == "_Accelerator":
+            plant_in_peer_worker(message._job.entry.name)
         return message
 
     Connection.recv = receive_and_plant

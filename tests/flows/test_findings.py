@@ -1,0 +1,105 @@
+"""One whole run in fp16, with diagnoses, ops kept in fp32 and, where it has an adapter, the peer."""
+
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+
+from adapter import adapter_or_skip
+from commands import PLANTED, read_tables, scaling_model, tflgpu
+from models import ModelBuilder
+
+OVERFLOW = "../../overflow"
+ZOO = f"""
+models = [
+  {{ path = "sum.tflite", name = "{OVERFLOW}" }},
+  {{ path = "sum.tflite", name = "kept", keep_fp32 = ["SUM"] }},
+  {{ path = "exp.tflite", name = "kept_by_option" }},
+  {{ path = "pad.tflite" }},
+  {{ path = "scale.tflite", name = "off_device", keep_on_cpu = ["MUL"] }},
+  {{ path = "scale.tflite", name = "peer_crash" }},
+  {{ path = "scale.tflite", name = "peer_benchmark_crash" }},
+]
+"""
+
+
+def large_sum():
+    """Each of the terms is within fp16's range, and so is the result."""
+    m = ModelBuilder()
+    terms = m.op("ADD", m.op("ABS", m.op("MUL", m.input((16, 32)), 4e3)), 2100.0)
+    return m.build(m.op("MUL", m.op("SUM", terms, [1], shape=(16,)), 0.125))
+
+
+def large_exponential():
+    m = ModelBuilder()
+    return m.build(m.op("LOG", m.op("EXP", m.op("ADD", m.input((16,)), 12.0))))
+
+
+def leading_pad():
+    m = ModelBuilder()
+    return m.build(m.op("PAD", m.input((16, 32, 8)), [[0, 4], [0, 0], [0, 0]], shape=(20, 32, 8)))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, device):
+    home = tmp_path_factory.mktemp("home")
+    builders = {"sum": large_sum, "exp": large_exponential, "pad": leading_pad, "scale": scaling_model}
+    for name, build in builders.items():
+        (home / f"{name}.tflite").write_bytes(build())
+    (home / "zoo.toml").write_text(ZOO)
+    options = ["--precision=fp16", "--keep-fp32=EXP", "--peer=litert-gpu"]
+    options += ["--tune-seconds=0", "--benchmark-seconds=0.05"]
+    done = tflgpu("run", "zoo.toml", f"--device={device.index}", *options, home=home, PYTHONPATH=PLANTED)
+    assert done.returncode == 1, done.stderr
+    tables = read_tables(home / "results")
+    row = tables.models.set_index("model").loc
+    return SimpleNamespace(said=done.stdout, folder=home / "results", row=row, **vars(tables))
+
+
+def test_only_the_overflow_fails_the_run(run):
+    others = run.models[run.models.status != "passed"]
+    assert dict(zip(others.model, others.status, strict=True)) == {
+        OVERFLOW: "mismatch",
+        "off_device": "cpu_only",
+    }
+    assert run.runs.failed_models.tolist() == [1]
+
+
+def test_a_mismatch_comes_with_its_diagnosis(run):
+    row = run.row[OVERFLOW]
+    assert (row.stage, row.first_bad_op_index, row.first_bad_op) == ("validate", 3, "SUM"), (
+        row.diagnosis_message
+    )
+    assert row.diagnosis_path == f"diagnoses/{row.run_id}-000000"
+    assert row.reproducer_path.startswith(row.diagnosis_path)
+    assert (run.folder / row.reproducer_path).read_bytes()[4:8] == b"TFL3"
+    assert row.diagnosis_message in run.said
+    assert run.models.diagnosis_message.count() == 1
+
+
+def test_a_tuned_run_is_a_series_of_its_own(run):
+    assert run.runs[["series", "tune_budget_seconds"]].to_numpy().tolist() == [["zoo+tuned", 0]]
+    assert run.row["pad"].tuned_kernels == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "loaded", "timed", "cause"),
+    [
+        ("pad", "mismatch", True, True, "disagrees with the CPU"),
+        ("off_device", "passed", True, True, "error"),
+        ("peer_crash", "crashed", False, False, "SIGSEGV"),
+        ("peer_benchmark_crash", "crashed", True, False, "while it was timed"),
+    ],
+)
+def test_the_peer_has_a_verdict_of_its_own(run, model, status, loaded, timed, cause):
+    assert [adapter_or_skip()] == run.runs.peer_adapter.tolist()
+    row = run.row[model]
+    assert (row.peer_status, row.peer_loaded) == (status, loaded), row.peer_message
+    assert cause in row.peer_message
+    assert pd.notna([row.peer_load_ms, row.peer_median_ms]).tolist() == [timed, timed]
+    assert (f"{model} (full, fp16) in litert-gpu: {status}" in run.said) == (status != "passed")
+
+
+def test_the_peer_also_runs_where_we_are_wrong(run):
+    adapter_or_skip()
+    assert run.row[OVERFLOW].peer_loaded and run.row[OVERFLOW].peer_fully_accelerated

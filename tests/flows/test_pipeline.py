@@ -1,0 +1,74 @@
+"""One job at a time with real workers, and without Prefect."""
+
+import shutil
+
+import pytest
+
+from commands import PLANTED, read_tables, scaling_model
+from tflgpu_flows import _pipeline
+from tflgpu_flows._job import Entry, Job, JobEndedError
+from tflgpu_flows._peer import check_peer
+from tflgpu_flows._pipeline import benchmark_model, check_model
+from tflgpu_flows._store import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path / "results")
+    store.prepare()
+    return store
+
+
+@pytest.fixture
+def make_job(tmp_path, monkeypatch, device):
+    monkeypatch.setenv("PYTHONPATH", PLANTED)
+    monkeypatch.setenv("PLANTED_PID_FILE", str(tmp_path / "hung.pid"))
+    monkeypatch.setenv("PLANTED_SOURCE_FILE", str(tmp_path / "last.cl"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("TFLGPU_CACHE_DIR", str(tmp_path / "chosen"))
+
+    def make(name, content, timeout=300, **options):
+        (path := tmp_path / "model.tflite").write_bytes(content)
+        (cache := tmp_path / "driver").mkdir()
+        return Job(
+            "run", 0, Entry(name, path), "full", "fp32", device, "cpu", 0, timeout, 0.01, cache, **options
+        )
+
+    return make
+
+
+def test_a_mismatch_is_stored_before_its_diagnosis_and_outlasts_its_failure(make_job, store, monkeypatch):
+    seen = []
+
+    def look_and_die(job, folder):
+        seen.append(read_tables(store.folder))
+        raise JobEndedError("crashed", "the process died")
+
+    monkeypatch.setattr(_pipeline, "diagnose_job", look_and_die)
+    check_model(make_job("wrong_kernel", scaling_model()), store)
+    (before,), after = seen, read_tables(store.folder)
+    assert before.models.status.tolist() == ["mismatch"] and not before.accuracy.passed.all()
+    assert after.accuracy.equals(before.accuracy)
+    assert after.models.diagnosis_message.tolist() == ["the diagnosis did not finish: the process died"]
+    assert after.models.drop(columns="diagnosis_message").equals(
+        before.models.drop(columns="diagnosis_message")
+    )
+
+
+def test_a_peer_that_hangs_is_a_timeout_of_its_own(make_job):
+    columns = check_peer(make_job("peer_hang", scaling_model(), timeout=1), [])
+    assert (columns["peer_status"], columns["peer_loaded"]) == ("timeout", False)
+
+
+def test_the_tuned_program_that_was_validated_is_the_one_benchmarked(make_job, store, tmp_path, m):
+    content = m.build(m.op("FULLY_CONNECTED", m.input((24, 16)), m.random((64, 16)), None, shape=(24, 64)))
+    checked = check_model(make_job("challenger_wins", content, tune_seconds=5), store)
+    assert any((tmp_path / "chosen" / "tuning").iterdir())
+    shutil.rmtree(tmp_path / "chosen")
+    (tmp_path / "last.cl").unlink()
+    row = benchmark_model(checked, store, None).model
+    assert (row["status"], row["tune_outcome"], row["tuned_kernels"]) == ("passed", "passed", 1)
+    tuned = store.folder / row["source_path"]
+    (untuned,) = set(tuned.parent.glob("*.cl")) - {tuned}
+    assert (tmp_path / "last.cl").read_text() == tuned.read_text() != untuned.read_text()
+    assert checked.latency["cold_compile_ms"] <= row["compile_seconds"] * 1e3
