@@ -1,0 +1,136 @@
+"""Ways to break the compiler. Each gives a function that plants the fault with a `monkeypatch`."""
+
+import copy
+import re
+from dataclasses import replace
+
+from judging import plant_in_lowering, replace_lowering
+from tflgpu_core.ops import _convolution
+from tflgpu_core.ops._op import Op
+from tflgpu_core.passes import _pipeline
+from tflgpu_core.runtime import _program
+from tflgpu_core.tflite._model import ABSENT
+
+
+def wrong_result(name, change):
+    return lambda monkeypatch: plant_in_lowering(monkeypatch, name, change)
+
+
+def misread(name, edit):
+    """The lowering sees `edit(operator)` in the op's place."""
+    return lambda monkeypatch: replace_lowering(
+        monkeypatch, name, lambda right, op: right(Op(edit(op.operator), op.scope))
+    )
+
+
+def wrong_options(name, **values):
+    def edit(operator):
+        options = copy.copy(operator.options)
+        assert all(getattr(options, field) != value for field, value in values.items())
+        vars(options).update(values)
+        return replace(operator, options=options)
+
+    return misread(name, edit)
+
+
+def dropped_input(name, position):
+    return misread(
+        name,
+        lambda op: replace(
+            op, inputs=tuple(ABSENT if at == position else i for at, i in enumerate(op.inputs))
+        ),
+    )
+
+
+def swapped_inputs(name, first, second):
+    def edit(operator):
+        inputs = list(operator.inputs)
+        inputs[first], inputs[second] = inputs[second], inputs[first]
+        return replace(operator, inputs=tuple(inputs))
+
+    return misread(name, edit)
+
+
+def swapped_channels(name):
+    """The first two of the result."""
+
+    def wrong(right, op):
+        builder = op.builder
+        y = builder.compute(right(op))
+        axis = y.rank - 1
+        parts = range(1, 2), range(1), range(2, y.shape[axis])
+        return builder.concat([builder.slice_axis(y, axis, part) for part in parts], axis)
+
+    return lambda monkeypatch: replace_lowering(monkeypatch, name, wrong)
+
+
+def shifted_padding(name):
+    def wrong(right, op):
+        make = _convolution.make_window
+        _convolution.make_window = lambda *args: replace(make(*args), before=(0, 0))
+        try:
+            return right(op)
+        finally:
+            _convolution.make_window = make
+
+    return lambda monkeypatch: replace_lowering(monkeypatch, name, wrong)
+
+
+def stale_state(monkeypatch):
+    monkeypatch.setattr(Op, "update", lambda *_: None)
+
+
+def unreset_state(monkeypatch):
+    reset = _program.Program.reset
+
+    def only_at_first(program):
+        if not hasattr(program, "started"):
+            program.started = True
+            reset(program)
+
+    monkeypatch.setattr(_program.Program, "reset", only_at_first)
+
+
+def wrong_pass(name, change):
+    """`change` is applied to each node that the pass makes."""
+
+    def plant(monkeypatch):
+        passes = list(_pipeline._PASSES)
+        right = passes[at := _pipeline.PASS_NAMES.index(name)]
+        passes[at] = lambda node, context: (made := right(node, context)) and change(made)
+        monkeypatch.setattr(_pipeline, "_PASSES", tuple(passes))
+
+    return plant
+
+
+def scale_weights(kind, factor):
+    def change(node):
+        if node.kind != kind:
+            return node
+        x, weights, *others = node.inputs
+        scaled = replace(weights, data=(weights.data * factor).astype(weights.dtype))
+        return replace(node, inputs=(x, scaled, *others))
+
+    return change
+
+
+def shift_window(node):
+    window = node.primitive.window
+    moved = replace(window, before=(window.before[0] - 1, window.before[1]))
+    return replace(node, primitive=replace(node.primitive, window=moved))
+
+
+def wrong_kernel_text(pattern, replacement):
+    """Ahead of the cache of binaries, which must not learn a wrong one for the right source."""
+
+    def plant(monkeypatch):
+        built = _program.built
+        monkeypatch.setattr(
+            _program,
+            "built",
+            lambda context, source, **options: built(
+                context, re.sub(pattern, replacement, source), **options
+            ),
+        )
+
+    return plant
