@@ -51,6 +51,16 @@ def test_a_fault_in_fp16_is_not_put_down_to_precision(device, m, monkeypatch):
     assert (found.keep_fp32, found.keep_on_cpu) == ((), [1, 2])
 
 
+def test_a_wrong_program_of_right_kernels_is_blamed_on_no_op(device, m):
+    scales = np.float32([1, 2, 3, 4])
+    content = m.build(m.op("MUL", m.input((8, 4)), scales))
+    damaged = [transform(make_plan(read_model(content.replace(scales.tobytes(), scales[::-1].tobytes()))))]
+    found = diagnose(
+        case_of(content), lambda right: CompiledModel(damaged.pop() if damaged else right, device)
+    )
+    assert (found.cause, found.culprit) == ("program", None)
+
+
 def test_a_reproducer_carries_its_inputs_unless_others_are_asked_for(m):
     content = m.build(m.op("NEG", m.input((2,))), m.input((), "int8"))
     steps = [[np.float32([5 + step, 7]), np.array(step, np.int8)] for step in range(2)]

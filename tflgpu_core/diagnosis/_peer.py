@@ -61,16 +61,17 @@ def diagnose_peer(case: Case, load: Load, search_seconds: float = 200.0) -> Diag
             message = f"{name_of_site(site)} is wrong by itself on the peer's GPU: {row.fault}; {whole}"
             return Diagnosis("op", message, verdict.status, rows, site, None, shows, excerpt.case)
     caveat = "" if on_gpu else "; the peer left ops to the CPU, and those say nothing of its GPU"
-    found = Diagnosis("none", verdict.message + caveat, verdict.status, rows)
+    right = {row.place.op_index for row in rows} - {None, *first_faults}
+    alone = f"; taken one by one, {len(right)} of {len(sites)} ops were seen to agree"
+    found = Diagnosis("none", verdict.message + alone + caveat, verdict.status, rows)
     if not shows:
         return found
     excerpt = smallest_failing(
         case, sites, failed(rows)[0].place, lambda part: _differs(part, load), deadline
     )
-    found = replace(found, message=f"{found.message}; no op is wrong by itself")
     if excerpt and len(excerpt.sites) <= _MOST_FUSED and fails(excerpt.case):
         return _narrowed(replace(found, cause="fusion", confirmed=True), excerpt)
-    message = f"{found.message}, nor was a short run of them found to be: the error may only build up"
+    message = f"{found.message}; no short run of ops was found wrong on its GPU, so error may build up"
     return replace(found, cause="accumulation", message=message, reproducer=excerpt.case if excerpt else None)
 
 
