@@ -11,41 +11,41 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from roofline import measure_roofline
-
 from tflgpu_core._errors import InterpreterError, TflgpuError
-from tflgpu_core.planning._plan import Plan, make_plan
-from tflgpu_core.planning._transform import transform
+from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.planning._transform import Transformed, transform
 from tflgpu_core.runtime._compiled import CompiledModel, profile_kernels
-from tflgpu_core.runtime._devices import Device, choose_device, open_device
+from tflgpu_core.runtime._devices import Device, choose_device
 from tflgpu_core.runtime._interpreter import KERNEL_SETS
 from tflgpu_core.runtime._options import PRECISIONS
+from tflgpu_core.runtime._roofline import measure_roofline
 from tflgpu_core.runtime._timing import time_alternating
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._inputs import make_inputs
-from tflgpu_core.validation._reference import run_reference
+from tflgpu_core.validation._inputs import make_steps
+from tflgpu_core.validation._reference import run_reference, step_count
 from tflgpu_core.validation._verdict import validate
 
 
 def report(path: Path, device: Device, precision: str, roofline: Sequence[float], slowest: int) -> bool:
     """Prints one row, and says whether the model was free of faults."""
 
-    def compile_plan(plan: Plan) -> CompiledModel:
-        return CompiledModel(transform(plan), device, precision=precision)
+    def build(transformed: Transformed) -> CompiledModel:
+        return CompiledModel(transformed, device, precision=precision)
 
     plan = make_plan(read_model(path))
-    inputs = make_inputs(plan, 0)
+    steps = make_steps(plan, 0, step_count(plan))
+    inputs = steps[0]
     references = []
     for kernel_set in KERNEL_SETS:
         with contextlib.suppress(InterpreterError):
-            references.append(run_reference(plan, inputs, kernel_set))
+            references.append(run_reference(plan, steps, kernel_set))
     if not references:
         print(f"{path.stem:36} {precision} no_reference")
         return True
     started = time.perf_counter()
-    model = compile_plan(plan)
+    model = build(transform(plan))
     compile_seconds = time.perf_counter() - started
-    verdict = validate(model, plan, inputs, references, precision=precision, recompile=compile_plan)
+    verdict = validate(model, plan, steps, references, precision=precision, build=build)
     timing = time_alternating({"ours": lambda: model.run(inputs)}, 0.3)["ours"]
     kernels = profile_kernels(model, inputs, 10)
     floors = [max(kernel.flops / roofline[0], kernel.bytes_moved / roofline[1]) for kernel in kernels]
@@ -73,7 +73,7 @@ def main() -> int:
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of the slowest kernels")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    roofline = measure_roofline(open_device(device))
+    roofline = measure_roofline(device)
     print(
         f"{device.name}, driver {device.driver}: "
         f"{roofline[0] / 1e9:,.0f} GFLOP/s, {roofline[1] / 1e9:,.0f} GB/s"

@@ -23,6 +23,7 @@ class Epilogue:
     operands: tuple[Operand, ...]
     lanes: int
     aligned: bool  # Whether `lanes` divides every `col`.
+    store: View | None = None
 
     @property
     def pointers(self) -> dict[str, int]:
@@ -38,9 +39,9 @@ class Epilogue:
         lines = [
             f"const {self._type(step.dtype)} v{i} = {self._value(step)};" for i, step in enumerate(steps)
         ]
-        width = self.tail.shape[-1]
-        aligned = self.aligned and width % self.lanes == 0
-        store = _c.store("out", f"row * {width} + col", f"v{len(steps) - 1}", result, self.lanes, aligned)
+        view = self.store or View.contiguous(self.tail.shape)
+        address, value = self._address(view, 0), f"v{len(steps) - 1}"
+        store = _c.store("out", address, value, result, self.lanes, self._is_aligned(view))
         return [*lines, f"{store};"]
 
     def _type(self, dtype: DType) -> str:
@@ -112,13 +113,15 @@ class Epilogue:
     def _unguarded(self, step: Step, view: View) -> str:
         stride = view.strides[-1]
         if step.op == "load" and stride == 1:
-            aligned = self.aligned and all(
-                term % self.lanes == 0 for term in (view.offset, *view.strides[:-1])
-            )
             dtype = self.operands[step.slot].dtype
-            return _c.load(f"in{step.slot}", self._address(view, 0), dtype, self.lanes, aligned)
+            return _c.load(
+                f"in{step.slot}", self._address(view, 0), dtype, self.lanes, self._is_aligned(view)
+            )
         lanes = range(self.lanes if stride else 1)
         return f"({self._type(step.dtype)})({', '.join(self._scalar(step, view, lane) for lane in lanes)})"
+
+    def _is_aligned(self, view: View) -> bool:
+        return self.aligned and all(term % self.lanes == 0 for term in (view.offset, *view.strides[:-1]))
 
     def _scalar(self, step: Step, view: View, lane: int) -> str:
         if step.op == "inside":

@@ -12,8 +12,9 @@ from tflgpu_kernels._render import Launch
 _GPU_LANES = 4
 _GPU_WORK_GROUP = 128
 _CPU_ITEMS_PER_CORE = 8
-# Below this many vector operations, waking a second core costs more than it saves.
+# Below this many vector operations, a second core costs more than it saves. The dispatcher's are awake.
 _CPU_MIN_WORK_PER_ITEM = 4096
+_DISPATCHED_MIN_WORK_PER_ITEM = 1024
 
 
 def floor_power_of_two(limit: int) -> int:
@@ -37,7 +38,8 @@ def choose_lanes(columns: int, target: Target) -> int:
 
 def cpu_items(work: int, target: Target) -> int:
     """How many work-items should share `work` vector operations."""
-    return max(1, min(_CPU_ITEMS_PER_CORE * target.compute_units, work // _CPU_MIN_WORK_PER_ITEM))
+    least = _DISPATCHED_MIN_WORK_PER_ITEM if target.dispatched else _CPU_MIN_WORK_PER_ITEM
+    return max(1, min(_CPU_ITEMS_PER_CORE * target.compute_units, work // least))
 
 
 @dataclass(frozen=True)

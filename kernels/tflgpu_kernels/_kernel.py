@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from tflgpu_kernels._formula import DType, Map, NDArray, Shape
+from tflgpu_kernels._formula import DType, Map, NDArray, Shape, View
 
 Schedule = Literal["cpu", "gpu"]
 
@@ -24,6 +24,7 @@ class Target:
     max_work_group: int
     local_memory: int
     half_arithmetic: bool = False
+    dispatched: bool = False  # Whether one launch runs many kernels; see `_dispatch.py`.
     staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
 
 
@@ -45,6 +46,9 @@ class Site:
     result: DType
     target: Target
     choice: int = 0  # Which of the schedule's candidates. The first is the one that it expects to be fastest.
+    store: View | None = None  # Where the result goes in its buffer, if not row by row from the start.
+    by_line: bool = False  # Whether the second axis of the work-items must be the lines of the result.
+    ring: int = 0  # If not 0, line `i` of the image is at line `i % ring` of its buffer.
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,7 @@ class Kernel:
     arguments: tuple[int | NDArray, ...]
     computes_in_half: bool = False
     choices: int = 1  # How many candidates the schedule has for this site.
+
+    @property
+    def pointers(self) -> int:
+        return len(self.arguments) + 1

@@ -47,6 +47,8 @@ class Copy(NamedTuple):
 def runs_best_in_one_kernel(body: Sequence[Primitive], target: Target) -> bool:
     """One kernel saves every launch but the first, and gives up every compute unit but one."""
     heads = [primitive.head if isinstance(primitive, Fused) else primitive for primitive in body]
+    if target.dispatched:
+        return False  # The dispatcher already runs all steps in one launch, and on every core.
     if target.schedule == "gpu" and any(isinstance(head, Conv | Depthwise | Pool) for head in heads):
         return False  # Their gpu schedules arrange work-groups of their own.
     return sum(primitive.flops for primitive in body) <= len(body) * _FLOPS_PER_LAUNCH[target.schedule]
@@ -72,4 +74,4 @@ def schedule_loop(
         body=body,
         after=after,
     )
-    return Kernel("loop", source, (work_group,), (work_group,), tuple(range(len(pointers))))
+    return Kernel("loop", source, (work_group,), (work_group,), tuple(range(len(pointers) - 1)))

@@ -188,6 +188,26 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class Softmax:
+    """The exponentials of each row of `[rows, extent]`, scaled so that they add up to 1."""
+
+    rows: int
+    extent: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows, self.extent
+
+    @property
+    def operand_sizes(self) -> Shape:
+        return (self.rows * self.extent,)
+
+    @property
+    def flops(self) -> int:
+        return 5 * self.rows * self.extent
+
+
+@dataclass(frozen=True)
 class Gather:
     """Picks from `[batch, outer, extent, inner]` by indices `[batch, count]`. A bad index gives zeros."""
 
@@ -275,7 +295,7 @@ class Merge:
         return self.rows * self.extent * self.ways * self.run.bit_length()
 
 
-Head = Conv | MatMul | Depthwise | Pool | Resample | Reduce | Gather | Concat | Scan | Merge
+Head = Conv | MatMul | Depthwise | Pool | Resample | Reduce | Softmax | Gather | Concat | Scan | Merge
 
 
 @dataclass(frozen=True)

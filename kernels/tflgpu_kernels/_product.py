@@ -42,14 +42,14 @@ class Product:
         return self.window == Window((1, 1), (self.height, self.width))
 
 
-def as_product(primitive: Conv | MatMul) -> Product:
+def as_product(primitive: Conv | MatMul, keep_lines: bool = False) -> Product:
     if isinstance(primitive, MatMul):
         batch, rows = primitive.batch, primitive.rows
         window = Window((1, 1), (1, rows))
         return Product("matmul", batch, 1, rows, window, 1, primitive.depth, primitive.columns, batch > 1)
     images, height, width, channels = primitive.image
     window, groups = primitive.window, primitive.groups
-    if window == Window((1, 1), (height, width)):
+    if window == Window((1, 1), (height, width)) and not keep_lines:
         images, height, width = 1, 1, images * height * width
         window = Window((1, 1), (1, width))
     return Product(

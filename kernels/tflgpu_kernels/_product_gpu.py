@@ -84,11 +84,30 @@ def choose_tiling(product: Product, target: Target) -> Direct | Tiled:
     return Direct(strip, across, work_group // across // splits, splits)
 
 
+def rank_tilings(product: Product, target: Target) -> list[Direct | Tiled]:
+    """The expected best, then the other tiles and a spread of splits for a tuner to try."""
+    work_group = floor_power_of_two(min(128, target.max_work_group))
+    across = min(8, work_group, ceil_power_of_two(product.filters // choose_lanes(product.filters, target)))
+    direct = [
+        Direct(strip, across, work_group // across // splits, splits)
+        for strip in (1, 4)
+        for splits in (1, 4, 16)
+        if strip <= product.pixels and splits <= min(work_group // across, max(product.depth // 8, 1))
+    ]
+    tiled = [
+        tiling
+        for tiling in _TILINGS
+        if can_tile(product, tiling, target) and tiling.pixels < 2 * product.pixels
+    ]
+    return list(dict.fromkeys([choose_tiling(product, target), *tiled, *direct]))
+
+
 def schedule_on_gpu(product: Product, site: Site) -> Kernel:
     if site.target.staged:
         grid = make_grid(product.images * product.width, product.filters, site.target)
         return render(product.kind, "product_staged.cl", site, grid.launch, _POINTERS, op=product, grid=grid)
-    tiling = choose_tiling(product, site.target)
+    candidates = rank_tilings(product, site.target)
+    tiling = candidates[site.choice]
     lanes = choose_lanes(product.filters, site.target)
     if isinstance(tiling, Tiled):
         template = "product_tiled.cl"
@@ -107,6 +126,7 @@ def schedule_on_gpu(product: Product, site: Site) -> Kernel:
         Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
         _POINTERS,
         in_half=site.target.half_arithmetic and all(each.dtype == FLOAT16 for each in site.operands[:2]),
+        choices=len(candidates),
         op=product,
         tiling=tiling,
         groups_across=groups_across,

@@ -44,9 +44,11 @@ def _in_work_groups(primitive: Reduce, site: Site) -> Kernel:
     work_group = floor_power_of_two(min(_GPU_WORK_GROUP, target.max_work_group))
     # Split each sum until the chip is full. A thin row needs a warp's worth anyway, to read coalesced.
     wanted = max(ceil_div(_GPU_ITEMS_PER_UNIT * target.compute_units, outputs), 32 // vectors)
-    splits = min(
-        work_group, ceil_power_of_two(wanted), floor_power_of_two(primitive.extent // _GPU_MIN_TERMS_PER_ITEM)
+    most = min(work_group, floor_power_of_two(primitive.extent // _GPU_MIN_TERMS_PER_ITEM))
+    candidates = list(
+        dict.fromkeys(min(most, count) for count in (ceil_power_of_two(wanted), 1, 8, 32, most))
     )
+    splits = candidates[site.choice]
     across = min(work_group // splits, ceil_power_of_two(vectors))
     down = work_group // splits // across
     groups_across = ceil_div(vectors, across)
@@ -58,6 +60,7 @@ def _in_work_groups(primitive: Reduce, site: Site) -> Kernel:
         site,
         launch,
         {"x": 0},
+        choices=len(candidates),
         op=primitive,
         across=across,
         splits=splits,

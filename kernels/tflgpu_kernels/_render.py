@@ -16,7 +16,7 @@ from tflgpu_kernels._functions import FUNCTIONS
 from tflgpu_kernels._kernel import NAME, Kernel, Site, Target
 from tflgpu_kernels._primitives import Combiner, neutral_element
 
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tflgpu_kernels"),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
@@ -36,7 +36,7 @@ class Launch:
 
 
 def fill(template: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(**values)
+    return TEMPLATES.get_template(template).render(**values)
 
 
 def render(
@@ -54,7 +54,7 @@ def render(
 
     A product multiplies in the type `factor`: that of its sums, or half if `in_half`.
     """
-    epilogue = Epilogue(site.tail, site.operands, launch.lanes, launch.aligned)
+    epilogue = Epilogue(site.tail, site.operands, launch.lanes, launch.aligned, site.store)
     arguments: dict[str, int | NDArray] = {**pointers, **epilogue.pointers}
     dtypes = {
         name: site.operands[source].dtype if isinstance(source, int) else source.dtype
@@ -92,7 +92,8 @@ def render(
     source = fill(
         template,
         staged=site.target.staged,
-        global_id=("id{}" if site.target.staged else "get_global_id({})").format,
+        is_cpu=site.target.is_cpu,
+        global_id=("id{}" if site.target.staged else "GLOBAL_ID({})").format,
         name=NAME,
         storage={name: _c.storage(dtype) for name, dtype in {**dtypes, "out": site.result}.items()},
         epilogue=epilogue,
@@ -124,13 +125,16 @@ def _combine(dtype: DType, combiner: Combiner, left: str, right: str) -> str:
     return text.format(left, right)
 
 
-def link(kernels: Sequence[Kernel], target: Target) -> tuple[str, list[str]]:
+def link(kernels: Sequence[Kernel], target: Target, dispatched: bool = False) -> tuple[str, list[str]]:
     """Gives one program in which equal kernels appear once, and the name of each kernel in it."""
     names: dict[str, str] = {}
     for kernel in kernels:
         names.setdefault(kernel.source, f"{kernel.kind}_{len(names)}")
     prelude = fill(
-        "prelude.cl", is_cpu=target.is_cpu, in_half=any(kernel.computes_in_half for kernel in kernels)
+        "prelude.cl",
+        is_cpu=target.is_cpu,
+        dispatched=dispatched,
+        in_half=any(kernel.computes_in_half for kernel in kernels),
     )
     definitions = [source.replace(NAME, name) for source, name in names.items()]
     return "\n".join([prelude, *definitions]), [names[kernel.source] for kernel in kernels]

@@ -6,7 +6,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from tflgpu_kernels._formula import Map
+from tflgpu_kernels._formula import INT32, Map, Step, View
 from tflgpu_kernels._grid import choose_lanes, make_grid
 from tflgpu_kernels._kernel import Kernel, Site
 from tflgpu_kernels._primitives import Concat, Gather, Resample
@@ -14,9 +14,13 @@ from tflgpu_kernels._render import render
 
 
 def schedule_map(primitive: Map, site: Site) -> Kernel:
-    tail = primitive.coalesced()
-    grid = make_grid(math.prod(tail.shape[:-1]), tail.shape[-1], site.target, cost=len(tail.steps))
-    return render("map", "map.cl", replace(site, tail=tail), grid.launch, {}, grid=grid)
+    # Axes merge only where the store allows it too.
+    placed = Step("index", INT32, view=site.store or View.contiguous(primitive.shape))
+    merged = Map(primitive.shape, (*primitive.steps, placed)).coalesced()
+    tail, store = Map(merged.shape, merged.steps[:-1]), merged.steps[-1].view
+    lanes = None if store and store.strides[-1] == 1 else 1
+    grid = make_grid(math.prod(tail.shape[:-1]), tail.shape[-1], site.target, len(tail.steps), lanes)
+    return render("map", "map.cl", replace(site, tail=tail, store=store), grid.launch, {}, grid=grid)
 
 
 def schedule_concat(primitive: Concat, site: Site) -> Kernel:

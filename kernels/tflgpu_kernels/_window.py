@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tflgpu_kernels._formula import ceil_div
 from tflgpu_kernels._grid import choose_lanes, make_grid
@@ -18,6 +19,11 @@ _GPU_ITEMS_PER_UNIT = 512
 def strip_starts(width: int, strip: int) -> list[int]:
     """The first output of each strip in a line. The last strip moves back to end with the line."""
     return [min(first, width - strip) for first in range(0, width, strip)]
+
+
+def _rank_strips(primitive: Depthwise | Pool, target: Target) -> list[int]:
+    others = (strip for strip in (1, 2, 4, 8) if strip <= primitive.window.output[1])
+    return list(dict.fromkeys([_choose_strip(primitive, target), *others]))
 
 
 def _choose_strip(primitive: Depthwise | Pool, target: Target) -> int:
@@ -45,13 +51,16 @@ def _columns(window: Window, strip: int, taps: int) -> dict[int, list[tuple[int,
 def schedule_window(primitive: Depthwise | Pool, site: Site) -> Kernel:
     window = primitive.window
     batch, _, width, channels = primitive.image
-    strip = _choose_strip(primitive, site.target)
+    candidates = _rank_strips(primitive, site.target)
+    strip = candidates[site.choice]
     starts = strip_starts(window.output[1], strip)
     unrolled = window.size[1] if window.size[1] <= _MAX_UNROLLED_WIDTH else 1
     columns = _columns(window, strip, unrolled)
     leftmost = window.position(1, 0, 0)
     rightmost = window.position(1, starts[-1], window.size[1] - unrolled)
     grid = make_grid(batch * window.output[0] * len(starts), channels, site.target, cost=strip * window.taps)
+    if site.by_line:
+        grid = replace(grid, rows_per_item=len(starts), vectors_per_item=grid.vectors)
     weighted = isinstance(primitive, Depthwise)
     return render(
         "depthwise" if weighted else "pool",
@@ -59,7 +68,9 @@ def schedule_window(primitive: Depthwise | Pool, site: Site) -> Kernel:
         site,
         grid.launch,
         {"x": 0, "weights": 1} if weighted else {"x": 0},
+        choices=len(candidates),
         grid=grid,
+        ring=site.ring,
         op=primitive,
         combiner=primitive.combiner if isinstance(primitive, Pool) else "add",
         weighted=weighted,

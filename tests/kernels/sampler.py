@@ -5,6 +5,7 @@ It is also a script, so that Oclgrind can watch it:  oclgrind python sampler.py 
 
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pyopencl as cl
@@ -15,12 +16,20 @@ from tflgpu_core.graph._interpret import interpret
 from tflgpu_core.graph._loops import scan
 from tflgpu_core.passes._pipeline import run_passes
 from tflgpu_core.runtime._program import Program, describe_target
+from tflgpu_kernels import _chain
 from tflgpu_kernels._formula import FLOAT32, INT32, INT64
-from tflgpu_kernels._primitives import Conv, Depthwise, MatMul, Merge, Pool, Resample, Scan, Window
+from tflgpu_kernels._primitives import Conv, Depthwise, MatMul, Merge, Pool, Resample, Scan, Softmax, Window
 
 # What each one changes of the device's description, and so which tiles the schedules choose.
 TARGETS = {
     "avx2": {"schedule": "cpu", "vector_width": 8, "compute_units": 4},
+    "avx2, launched": {
+        "schedule": "cpu",
+        "vector_width": 8,
+        "compute_units": 2,
+        "is_cpu": True,
+        "dispatched": False,
+    },
     "avx512": {"schedule": "cpu", "vector_width": 16, "compute_units": 4},
     "small gpu": {"schedule": "gpu", "compute_units": 1, "max_work_group": 256, "local_memory": 32768},
     "large gpu": {"schedule": "gpu", "compute_units": 128, "max_work_group": 256, "local_memory": 32768},
@@ -62,6 +71,14 @@ def sample_graph(inner=False):
         finals, stacks = scan(b, step, state, [given(random(3, batch, cells))])
         return *finals, *stacks
 
+    def block(window):
+        """Three convolutions that the cpu schedule runs line by line."""
+        x = head(Conv((2, 25, 9, 3), Window((1, 1), (25, 9)), 11), random(3 * 11))
+        x = b.emit(Depthwise(x.shape, window), [x, b.constant(random(9 * 11))], FLOAT32)
+        return b.emit(
+            Conv(x.shape, Window((1, 1), window.output), 5), [x, b.constant(random(11 * 5))], FLOAT32
+        )
+
     def bytes_(*shape):
         return b.constant(rng.integers(-127, 128, shape, np.int8))
 
@@ -71,12 +88,15 @@ def sample_graph(inner=False):
     outputs = [
         head(Conv((2, 5, 13, 6), strided, 38, groups=2), random(27 * 38)),
         head(Conv((1, 11, 11, 12), same, 60), random(108 * 60)),
+        head(Conv((2, 7, 9, 19), Window((3, 3), (7, 9), before=(1, 1)), 37), random(171 * 37)),
         head(MatMul(2, 11, 37, 21)),
         head(MatMul(1, 123, 68, 124)),
         head(MatMul(1, 1, 261, 35), random(261 * 35)),
         head(Depthwise((2, 5, 13, 19), strided), random(9 * 19)),
         head(Depthwise((1, 11, 11, 36), same)),
         head(Pool((1, 5, 13, 10), strided, "max")),
+        head(Softmax(5, 21)),
+        head(Softmax(2, 1100)),
         head(Resample((2, 3, 4, 9), (5, 3)), random(5) * 4, random(3) * 5),
         b.reduce("add", given(random(3, 45, 19)), [1]),
         b.reduce("max", given(random(7, 133)), [1]),
@@ -90,20 +110,27 @@ def sample_graph(inner=False):
         b.emit(Scan(3, 7, 11, exclusive=True, reverse=True), [given(random(3, 7, 11))], FLOAT32),
         b.emit(Merge(2, 13, 1, 4, 3), [given(rng.permutation(26).astype(INT64))], INT64),
         *recurrence(3, 19),
+        block(Window((3, 3), (25, 9), before=(1, 1))),
+        block(Window((3, 3), (13, 5), stride=(2, 2), before=(1, 1))),
+        b.concat(
+            [head(MatMul(1, 5, 3, 11)), given(random(1, 5, 3)), b.compute(-given(random(1, 5, 1)))], axis=2
+        ),
     ]
     return run_passes(b.graph(list(data), outputs))[0], list(data.values())
 
 
-def check(device, target, precision="fp32"):
-    """Gives the program's source."""
+def check(device, target, precision="fp32", choice=0):
+    """Gives the program's source. `choice` picks among each schedule's candidates."""
+
+    def pick(problem):
+        return problem.kernel(choice % problem.kernel().choices)
+
     graph, inputs = sample_graph(inner=precision == "fp16")
-    program = Program(
-        [graph],
-        device,
-        replace(describe_target(device, None), **TARGETS[target]),
-        precision,
-        share_memory=False,
-    )
+    described = replace(describe_target(device, TARGETS[target]["schedule"]), **TARGETS[target])
+    with mock.patch.object(_chain, "_MIN_TENSOR_BYTES", 0):
+        program = Program(
+            [graph], device, described, precision, share_memory=described.dispatched, choose=pick
+        )
     # A half has 11 bits, and the errors of up to 261 weights add up.
     tolerance = 2e-3 if precision == "fp16" else 1e-5
     for actual, expected in zip(program.executors[0].run(inputs), interpret(graph, inputs), strict=True):

@@ -2,9 +2,12 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import sampler
 
+from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._expr import call
 from tflgpu_core.runtime._devices import open_device
 from tflgpu_core.runtime._program import Program, describe_target
 
@@ -13,6 +16,13 @@ from tflgpu_core.runtime._program import Program, describe_target
 def test_every_template_computes_its_primitive(target, device):
     source = sampler.check(open_device(device), target)
     assert ("x_tile" in source) == (target == "small gpu")
+    assert ("chain_" in source) == ("gpu" not in target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "choice"), [("avx2", 1), ("avx2", 3), ("large gpu", 2), ("large gpu", 5)])
+def test_the_tuner_s_other_candidates_compute_the_same(target, choice, device):
+    sampler.check(open_device(device), target, choice=choice)  # It asserts.
 
 
 @pytest.mark.parametrize("target", ["avx2", "small gpu"])
@@ -47,3 +57,17 @@ def test_no_template_leaves_its_buffers_or_races(target, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert result.stdout == "agrees\n", result.stderr
     assert log.read_text() == ""
+
+
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_inlined_functions_are_exact_to_a_few_places(name, device):
+    edges = [0, 1e-30, 1e-8, 9, 20, 88.7, 89, 200, np.inf, np.nan]
+    x = np.concatenate([edges, np.geomspace(1e-4, 87, 5001)]).astype(np.float32)
+    x = np.concatenate([x, -x])
+    b, opened = Builder(), open_device(device)
+    given = b.input(x.shape, x.dtype)
+    graph = b.graph([given], [b.compute(call(name, given))])
+    (actual,) = Program([graph], opened, describe_target(opened, None), "fp32").executors[0].run([x])
+    with np.errstate(over="ignore"):
+        expected = getattr(np, name)(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(actual, expected, rtol=5 * 2**-24, atol=np.finfo(np.float32).tiny)

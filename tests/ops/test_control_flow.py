@@ -277,7 +277,7 @@ def test_a_loop_is_lowered_once_with_its_input_projection_in_front():
 @pytest.mark.parametrize(("sizes", "kind"), [({}, "loop"), ({"batch": 24, "cells": 144}, "matmul")])
 def test_a_loop_is_one_kernel_only_while_its_steps_are_small(m, device, rng, sizes, kind):
     content = m.build(*keras_lstm(m, steps=3, **sizes))
-    model = compile_model(content, precision="fp16", device=device.index, schedule="cpu")
+    model = compile_model(content, precision="fp16", device=device.index, schedule="gpu")
     graph = read_model(content).subgraphs[0]
     inputs = [random_input(graph.tensors[index], rng) for index in graph.inputs]
     for actual, expected in zip(model.run(inputs), CpuRunner(content, "builtin", 1).run(inputs), strict=True):

@@ -23,6 +23,7 @@ from tflgpu_kernels._primitives import (
     Reduce,
     Resample,
     Scan,
+    Softmax,
     Window,
     neutral_element,
 )
@@ -70,6 +71,10 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
             return np.asarray(
                 _COMBINERS[op.combiner].reduce(operands[0].reshape(op.outer, op.extent, -1), axis=1)
             )
+        case Softmax():
+            rows = operands[0].reshape(op.shape)
+            weights = np.exp(rows - rows.max(axis=1, keepdims=True))
+            return np.asarray(weights / weights.sum(axis=1, keepdims=True))
         case Gather():
             indices = operands[1].reshape(op.batch, 1, op.count, 1)
             valid = (indices >= 0) & (indices < op.extent)

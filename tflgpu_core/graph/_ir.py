@@ -35,10 +35,12 @@ class Node:
     sources: frozenset[int]  # The indices of the file's ops whose work this node does.
 
     @property
+    def head(self) -> Primitive:
+        return self.primitive.head if isinstance(self.primitive, Fused) else self.primitive
+
+    @property
     def kind(self) -> str:
-        return type(
-            self.primitive.head if isinstance(self.primitive, Fused) else self.primitive
-        ).__name__.lower()
+        return type(self.head).__name__.lower()
 
     @property
     def outputs(self) -> tuple[Value, ...]:

@@ -9,8 +9,9 @@ from tflgpu_core.graph._expr import Expr, call
 from tflgpu_core.ops._op import Op, resolve_axis
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import real_result, rule
+from tflgpu_core.ops._windows import real_input
 from tflgpu_kernels._formula import FLOAT32
-from tflgpu_kernels._primitives import Combiner, Pool, Window
+from tflgpu_kernels._primitives import Combiner, Pool, Softmax, Window
 
 _SMALLEST_NORM = 1e-6
 
@@ -21,12 +22,12 @@ def _along_rows(op: Op, combiner: Combiner, x: Expr) -> Expr:
 
 @lowers("SOFTMAX", real_result)
 def softmax(op: Op) -> Expr:
-    x, beta = op.input(0), op.options("SoftmaxOptions").beta
-    exponents = x - _along_rows(op, "min" if beta < 0 else "max", x)
-    if beta != 1:
-        exponents = exponents * op.builder.constant(beta, FLOAT32)
-    weights = op.builder.compute(call("exp", exponents))
-    return weights / _along_rows(op, "add", weights)
+    x, beta = real_input(op, 0), op.options("SoftmaxOptions").beta
+    extent = x.shape[resolve_axis(-1, x.rank)]
+    if beta != 1:  # Shifted first, so that large values lose nothing to the product's rounding.
+        shifted = x - _along_rows(op, "min" if beta < 0 else "max", x)
+        x = op.builder.compute(shifted * op.builder.constant(beta, FLOAT32))
+    return op.builder.emit(Softmax(math.prod(x.shape[:-1]), extent), [x], FLOAT32).reshape(*x.shape)
 
 
 @lowers("LOG_SOFTMAX", real_result)

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 import pyopencl as cl
 
-from tflgpu_core.runtime._cache import Cache, cache_root, make_key
-from tflgpu_core.runtime._options import check_choice
+from tflgpu_core.runtime._cache import Cache, cache_mode, cache_root, make_key
 from tflgpu_core.runtime._probe import describe
 
 _LIMIT_BYTES = 512 << 20
@@ -52,8 +51,7 @@ def built(context: cl.Context, source: str, *, cached: bool) -> Iterator[cl.Prog
 
 
 def _cache_for(device: cl.Device) -> Cache | None:
-    mode = os.environ.get("TFLGPU_CACHE") or "auto"
-    check_choice("TFLGPU_CACHE setting", mode, ("auto", "always", "off"))
+    mode = cache_mode()
     if mode == "off" or (mode == "auto" and device.platform.name in _BETTER_WITHOUT):
         return None
     return Cache(cache_root() / "programs", _LIMIT_BYTES)

@@ -12,10 +12,18 @@ from pathlib import Path
 
 import platformdirs
 
+from tflgpu_core.runtime._options import check_choice
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096  # The least room that a file takes.
 # Nothing else in a folder is ever removed. A partial file is a writer's, which may have been killed.
 _OURS = re.compile(r"[0-9a-f]{64}\.entry|[0-9a-f]{32}\.partial")
+
+
+def cache_mode() -> str:
+    mode = os.environ.get("TFLGPU_CACHE") or "auto"
+    check_choice("TFLGPU_CACHE setting", mode, ("auto", "always", "off"))
+    return mode
 
 
 def cache_root() -> Path:

@@ -44,6 +44,10 @@ class Move:
     def refs(self) -> tuple[Ref, ...]:
         return self.source, self.target
 
+    @property
+    def bytes(self) -> int:
+        return self.size * self.source.block.dtype.itemsize
+
 
 @dataclass(frozen=True, eq=False)
 class Repeat:

@@ -7,13 +7,17 @@ from dataclasses import replace
 
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value, row_pitch
 from tflgpu_core.runtime._code import Call, Code, Instruction, Move, Ref, Repeat, block_bytes
+from tflgpu_core.runtime._locality import Links, Placement, dissolve_concats, find_chains
 from tflgpu_core.runtime._one_kernel import in_one_kernel
+from tflgpu_kernels._chain import Chain, ring_lines, schedule_chain
 from tflgpu_kernels._formula import FLOAT16, FLOAT32
 from tflgpu_kernels._kernel import Kernel, Operand, Target
 from tflgpu_kernels._loop import Walk, runs_best_in_one_kernel
 from tflgpu_kernels._schedule import Problem
 
 _WEIGHTED = ("conv", "depthwise", "matmul")
+# These may store their results while the nodes before them still run; see `_locality.py`.
+_EARLY_WRITERS = ("concat", "conv", "depthwise")
 
 # Picks one of the kernels that solve a problem.
 Chooser = Callable[[Problem], Kernel]
@@ -38,13 +42,18 @@ class _Generator:
         self._choose = choose
         self._graph, self._half, self._in_float = graph, half, in_float
         self._homes: dict[Value, Ref] = {}  # For the values that are not blocks themselves.
+        self._placements: dict[Value, Placement] = {}
         self._at_an_edge = set(_edges(graph))
 
     def code(self, target: Target) -> Code:
         graph, count = self._graph, len(self._graph.variables)
         inputs, old = _split(graph.inputs, len(graph.inputs) - count)
         outputs, new = _split(graph.outputs, len(graph.outputs) - count)
-        changes = {before: after for before, after in zip(old, new, strict=True) if before is not after}
+        changes = {
+            before: after
+            for before, after in zip(old, new, strict=True)
+            if before is not after and before.size
+        }
         # A variable whose old value is still wanted at the end is set aside before any is overwritten.
         saved = {
             value: Value(value.shape, value.dtype)
@@ -66,6 +75,8 @@ class _Generator:
         written: dict[Value, int] = {}
         for position, node in enumerate(self._graph.nodes):
             last_read |= dict.fromkeys(node.inputs, position)
+            if isinstance(node, Node) and node.kind in _EARLY_WRITERS:
+                continue
             # A loop stores its final values when it has done all its reading.
             written |= (
                 dict.fromkeys(node.finals, position + 1)
@@ -80,17 +91,54 @@ class _Generator:
         return self._homes.get(value) or Ref(value)
 
     def _run(self, graph: Graph, depth: int, target: Target) -> list[Instruction]:
-        return [
-            self._loop(node, depth, target) if isinstance(node, Loop) else self._call(node, target)
-            for node in graph.nodes
-        ]
+        nodes, placements = dissolve_concats(graph)
+        self._placements |= placements
+        instructions: list[Instruction] = []
+        for each in nodes if target.staged else find_chains(graph, nodes, target):
+            if isinstance(each, Links):
+                instructions.append(self._chain(*each))
+            else:
+                instructions.append(
+                    self._loop(each, depth, target) if isinstance(each, Loop) else self._call(each, target)
+                )
+        return instructions
 
-    def _call(self, node: Node, target: Target) -> Call:
-        half, output = self._half and self._in_float.isdisjoint(node.sources), node.output
-        if half and output.dtype == FLOAT32 and output not in self._at_an_edge:
-            self._homes[output] = Ref(Value(output.shape, FLOAT16))
-        refs, result = list(map(self._ref, node.inputs)), self._ref(output)
-        if half and node.kind in _WEIGHTED:
+    def _is_half(self, node: Node) -> bool:
+        return self._half and self._in_float.isdisjoint(node.sources)
+
+    def _home(self, value: Value, writer: Node) -> Ref:
+        """The first node that writes a value decides its type."""
+        if value not in self._homes:
+            half = self._is_half(writer) and value.dtype == FLOAT32 and value not in self._at_an_edge
+            self._homes[value] = Ref(Value(value.shape, FLOAT16) if half else value)
+        return self._homes[value]
+
+    def _chain(self, chain: Chain, nodes: Sequence[Node]) -> Call:
+        for stage, node in enumerate(nodes[:-1]):
+            dtype = self._home(node.output, node).block.dtype
+            self._homes[node.output] = Ref(Value(chain.ring_shape(stage), dtype))
+        staged = replace(chain.target, staged=True)
+        calls = [
+            self._call(node, staged, by_line=True, ring=ring_lines(chain.op) * (chain.fed and stage == 1))
+            for stage, node in enumerate(nodes)
+        ]
+        refs = tuple(ref for call in calls for ref in call.refs)
+        spared = sum(
+            2 * node.output.size * self._ref(node.output).block.dtype.itemsize for node in nodes[:-1]
+        )
+        return Call(
+            schedule_chain(chain, [call.kernel for call in calls], [ref.block.dtype for ref in refs]),
+            refs,
+            frozenset().union(*(node.sources for node in nodes)),
+            sum(call.flops for call in calls),
+            sum(call.bytes_moved for call in calls) - spared,
+        )
+
+    def _call(self, node: Node, target: Target, by_line: bool = False, ring: int = 0) -> Call:
+        output = node.output
+        whole, store = self._placements.get(output, (output, None))
+        refs, result = list(map(self._ref, node.inputs)), self._home(whole, node)
+        if self._is_half(node) and node.kind in _WEIGHTED:
             weights = node.inputs[1]
             if weights.data is not None and weights.dtype == FLOAT32:
                 refs[1] = Ref(Value(weights.shape, FLOAT16, weights.data.astype(FLOAT16)))
@@ -98,7 +146,9 @@ class _Generator:
             Operand(ref.block.dtype, value.size, None if ref.walks else ref.block.data)
             for value, ref in zip(node.inputs, refs, strict=True)
         )
-        kernel = self._choose(Problem(node.primitive, operands, result.block.dtype, target))
+        kernel = self._choose(
+            Problem(node.primitive, operands, result.block.dtype, target, store, by_line, ring)
+        )
         arguments, moved = [], output.size * result.block.dtype.itemsize
         for item in kernel.arguments:
             if isinstance(item, int):

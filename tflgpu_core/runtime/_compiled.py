@@ -163,7 +163,7 @@ class CompiledInfo:
 
 def describe_compiled(model: CompiledModel) -> CompiledInfo:
     program = model._program
-    names = [kernel.function_name for executor in program.executors for kernel in executor.kernels.values()]
+    names = [name for executor in program.executors for name in executor.names.values()]
     return CompiledInfo(
         program.target.schedule,
         program.source,
@@ -201,7 +201,7 @@ def profile_kernels(model: CompiledModel, inputs: Inputs, repeats: int) -> list[
             KernelProfile(
                 partition,
                 index,
-                executor.kernels[call].function_name,
+                executor.names[call],
                 call.kernel.kind,
                 tuple(sorted(call.sources)),
                 call.kernel.global_size,

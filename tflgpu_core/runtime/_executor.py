@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
 from tflgpu_core.graph._ir import Value
-from tflgpu_core.runtime._code import Call, Code, Instruction, Move, Ref, Repeat, block_bytes, flatten
+from tflgpu_core.runtime._code import Call, Code, Instruction, Ref, Repeat, block_bytes, flatten
+from tflgpu_core.runtime._launchers import Bound, Launcher
 from tflgpu_core.runtime._lifetimes import lifetimes
-from tflgpu_core.runtime._memory import Block, plan_memory
+from tflgpu_core.runtime._memory import Block
+from tflgpu_core.runtime._storage import Place, Storage
 from tflgpu_kernels._formula import BOOL, NDArray
 
-# Offsets reach kernels as 32-bit integers.
-_MAX_BUFFER = 2**31 - 1
-
-Place = tuple[cl.Buffer, int]
+_ROUNDS = 3
 
 
 class Timed(NamedTuple):
@@ -28,116 +27,96 @@ class Timed(NamedTuple):
 
 
 class Executor:
-    """`variables` has a buffer for each variable's name."""
+    """`variables` has a place for each variable's name. `make_launcher` is told every buffer."""
 
     def __init__(
         self,
         code: Code,
-        kernels: Sequence[cl.Kernel],
-        queue: cl.CommandQueue,
-        variables: Mapping[str, cl.Buffer],
-        share_memory: bool,
+        names: Mapping[Call, str],
+        make_launcher: Callable[[Mapping[Call, str], Iterable[cl.Buffer]], Launcher],
+        storage: Storage,
+        variables: Mapping[str, Place],
     ) -> None:
         self.code = code
-        self.kernels = dict(zip(code.calls, kernels, strict=True))
-        self._queue = queue
-        self._share_memory = share_memory
-        self._places = {block: (variables[variable.name], 0) for block, variable in code.variables.items()}
+        self.names = {call: names[call] for call in code.calls}
+        self._storage = storage
+        queue = self._queue = storage.queue
+        self._places = {block: variables[variable.name] for block, variable in code.variables.items()}
         self.activation_bytes = self._allocate(lifetimes(code))
         blocks = (ref.block for each in flatten(code.instructions) for ref in each.refs)
         constants = {block: block.data for block in blocks if block.data is not None}
         self.constant_bytes = self._allocate({block: Block(block_bytes(block), 0, 0) for block in constants})
         self._write(constants, [np.ascontiguousarray(data) for data in constants.values()])
-        # For each call, the arguments that move from step to step.
-        self._moving = {
-            call: [(position, ref) for position, ref in enumerate(call.refs) if ref.walks]
-            for call in self.kernels
-        }
+        self._launcher = make_launcher(self.names, [buffer for buffer, _ in self._places.values()])
         # Some drivers finish compiling a kernel only at its first launch.
         self._write(code.inputs, [np.zeros(block.shape, block.dtype) for block in code.inputs])
-        for call, kernel in self.kernels.items():
-            for position, ref in enumerate(call.refs):
-                buffer, offset = self._places[ref.block]
-                kernel.set_arg(2 * position, buffer)
-                kernel.set_arg(2 * position + 1, np.int32(offset // ref.block.dtype.itemsize))
-            cl.enqueue_nd_range_kernel(queue, kernel, call.kernel.global_size, call.kernel.local_size)
+        self._launcher.prepare(self._each_once())(queue)
         queue.finish()
+        self._whole = (
+            None if _waits(code.instructions) else self._launcher.prepare(next(self._batches(queue)))
+        )
 
     def _allocate(self, blocks: Mapping[Value, Block]) -> int:
-        limit = min(self._queue.device.max_mem_alloc_size, _MAX_BUFFER)
-        layout = plan_memory(list(blocks.values()), limit, self._share_memory)
-        buffers = [
-            cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size) for size in layout.buffer_sizes
-        ]
-        for block, (index, offset) in zip(blocks, layout.places, strict=True):
-            self._places[block] = buffers[index], offset
-        return sum(layout.buffer_sizes)
+        places, size = self._storage.allocate(list(blocks.values()))
+        self._places.update(zip(blocks, places, strict=True))
+        return size
+
+    def _each_once(self) -> list[Bound]:
+        return [(call, [self._places[ref.block] for ref in call.refs]) for call in self.code.calls]
 
     def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:
         """Takes contiguous arrays of the graph's own types and sizes."""
         queue = self._queue
         transfers = self._write(self.code.inputs, inputs)
-        self._enqueue(self.code.instructions, queue, [], None)
-        outputs = []
-        for block in self.code.outputs:
-            result = np.empty(block.shape, block.dtype) if block.data is None else block.data.copy()
-            if block.data is None and result.size:
-                buffer, offset = self._places[block]
-                transfers.append(cl.enqueue_copy(queue, result, buffer, src_offset=offset, is_blocking=False))
-            outputs.append(result)
-        queue.finish()
+        for enqueue in [self._whole] if self._whole else map(self._launcher.prepare, self._batches(queue)):
+            enqueue(queue)
+        outputs = [
+            np.empty(block.shape, block.dtype) if block.data is None else block.data.copy()
+            for block in self.code.outputs
+        ]
+        self._storage.read(
+            (self._places[block], array)
+            for block, array in zip(self.code.outputs, outputs, strict=True)
+            if block.data is None
+        )
+        del transfers
         return outputs
 
     def _write(self, blocks: Iterable[Value], arrays: Sequence[NDArray]) -> list[cl.Event]:
-        """Each event waits for its transfer when it is dropped."""
-        events = []
-        for block, data in zip(blocks, arrays, strict=True):
-            if data.size:
-                buffer, offset = self._places[block]
-                events.append(
-                    cl.enqueue_copy(self._queue, buffer, data, dst_offset=offset, is_blocking=False)
-                )
-        return events
+        return self._storage.write(zip(map(self._places.__getitem__, blocks), arrays, strict=True))
 
-    def _enqueue(
-        self,
-        instructions: Sequence[Instruction],
-        queue: cl.CommandQueue,
-        steps: list[int],
-        launched: list[tuple[Call, cl.Event]] | None,
-    ) -> None:
-        """`steps` has the step of each enclosing loop."""
-        for each in instructions:
-            if isinstance(each, Call):
-                kernel = self.kernels[each]
-                for position, ref in self._moving[each]:
-                    offset = self._locate(ref, steps)[1] // ref.block.dtype.itemsize
-                    kernel.set_arg(2 * position + 1, np.int32(offset))
-                event = cl.enqueue_nd_range_kernel(
-                    queue, kernel, each.kernel.global_size, each.kernel.local_size
-                )
-                if launched is not None:
-                    launched.append((each, event))
-            elif isinstance(each, Move):
-                self._move(each, queue, steps)
+    def _batches(self, queue: cl.CommandQueue) -> Iterator[list[Bound]]:
+        """The work of a run, step by step. It is cut where the host must ask whether a loop goes on."""
+        batch: list[Bound] = []
+        for each in self._unroll(self.code.instructions, queue, []):
+            if each is None:
+                yield batch
+                batch = []
             else:
-                inner = [*steps, 0]
-                self._enqueue(each.before, queue, inner, launched)
-                while self._goes_on(each, queue, inner):
-                    self._enqueue(each.body, queue, inner, launched)
-                    inner[-1] += 1
-                self._enqueue(each.after, queue, inner, launched)
+                batch.append(each)
+        yield batch
 
-    def _move(self, move: Move, queue: cl.CommandQueue, steps: list[int]) -> None:
-        (source, start), (target, end) = self._locate(move.source, steps), self._locate(move.target, steps)
-        if count := move.size * move.source.block.dtype.itemsize:
-            cl.enqueue_copy(queue, target, source, src_offset=start, dst_offset=end, byte_count=count)
+    def _unroll(
+        self, instructions: Sequence[Instruction], queue: cl.CommandQueue, steps: list[int]
+    ) -> Iterator[Bound | None]:
+        """`steps` has the step of each enclosing loop. At a None, all so far must be enqueued."""
+        for each in instructions:
+            if not isinstance(each, Repeat):
+                yield each, [self._locate(ref, steps) for ref in each.refs]
+                continue
+            inner = [*steps, 0]
+            yield from self._unroll(each.before, queue, inner)
+            while inner[-1] != each.until:
+                if isinstance(each.until, Ref):
+                    yield None
+                    if not self._read_flag(each.until, queue, inner):
+                        break
+                yield from self._unroll(each.body, queue, inner)
+                inner[-1] += 1
+            yield from self._unroll(each.after, queue, inner)
 
-    def _goes_on(self, loop: Repeat, queue: cl.CommandQueue, steps: list[int]) -> bool:
-        """Only a loop whose length depends on data waits for the device."""
-        if isinstance(loop.until, int):
-            return steps[-1] < loop.until
-        flag, (buffer, offset) = np.empty(1, BOOL), self._locate(loop.until, steps)
+    def _read_flag(self, ref: Ref, queue: cl.CommandQueue, steps: list[int]) -> bool:
+        flag, (buffer, offset) = np.empty(1, BOOL), self._locate(ref, steps)
         cl.enqueue_copy(queue, flag, buffer, src_offset=offset)
         return bool(flag[0])
 
@@ -145,22 +124,32 @@ class Executor:
         buffer, offset = self._places[ref.block]
         return buffer, offset + ref.offset(steps) * ref.block.dtype.itemsize
 
+    def time_each_once(self) -> dict[Call, float]:
+        """The seconds of one launch of each call, on whatever its buffers hold."""
+        rounds = [self._launcher.time(self._each_once(), self._profiling_queue()) for _ in range(_ROUNDS)]
+        return dict(zip(self.code.calls, map(min, zip(*rounds, strict=True)), strict=True))
+
+    def _profiling_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
     def time_kernels(self, inputs: Sequence[NDArray], repeats: int) -> dict[Call, Timed]:
-        """The median time that a run spends in each call, by the driver's own clock. State moves on."""
-        queue = cl.CommandQueue(self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-        rounds: list[dict[Call, float]] = []
-        launched: list[tuple[Call, cl.Event]] = []
-        for _ in range(repeats):
+        """The median time that a run spends in each call, by the device's own clock. State moves on."""
+        queue = self._profiling_queue()
+        rounds = [defaultdict[object, float](float) for _ in range(repeats)]
+        counts = Counter[object]()
+        for totals in rounds:
             for transfer in self._write(self.code.inputs, inputs):
                 transfer.wait()
-            launched.clear()
-            self._enqueue(self.code.instructions, queue, [], launched)
-            queue.finish()
-            rounds.append(dict.fromkeys(self.kernels, 0.0))
-            for call, event in launched:
-                rounds[-1][call] += (event.profile.end - event.profile.start) * 1e-9
-        counts = Counter(call for call, _ in launched)
+            for batch in self._batches(queue):
+                for (each, _), seconds in zip(batch, self._launcher.time(batch, queue), strict=True):
+                    totals[each] += seconds
+                    counts[each] += 1
         return {
-            call: Timed(counts[call], statistics.median(each[call] for each in rounds))
-            for call in self.kernels
+            call: Timed(counts[call] // repeats, statistics.median(totals[call] for totals in rounds))
+            for call in self.code.calls
         }
+
+
+def _waits(instructions: Sequence[Instruction]) -> bool:
+    loops = (each for each in instructions if isinstance(each, Repeat))
+    return any(isinstance(loop.until, Ref) or _waits(loop.body) for loop in loops)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflgpu_core._errors import DeviceError
+from tflgpu_kernels._formula import NDArray
 
 ALIGNMENT = 128
+_GOOD_ENOUGH = 1.05
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Layout:
 
 
 def plan_memory(blocks: Sequence[Block], max_buffer: int, share: bool = True) -> Layout:
-    """Largest first, each in the lowest gap that fits. Without `share`, each block is a buffer."""
+    """Fills the lowest gap that fits, in the best of a few orders. Without `share`, each is a buffer."""
     if (largest := max((block.size for block in blocks), default=0)) > max_buffer - ALIGNMENT:
         raise DeviceError(
             f"a tensor of {largest:,} bytes exceeds the device's largest buffer, {max_buffer:,} bytes"
@@ -35,10 +37,23 @@ def plan_memory(blocks: Sequence[Block], max_buffer: int, share: bool = True) ->
         return Layout([max(block.size, 1) for block in blocks], [(i, 0) for i in range(len(blocks))])
     limit = max_buffer // ALIGNMENT * ALIGNMENT
     sizes = np.array([-(-max(block.size, 1) // ALIGNMENT) * ALIGNMENT for block in blocks], np.int64)
-    firsts, lasts = np.array([block.first for block in blocks]), np.array([block.last for block in blocks])
-    starts = np.full(len(blocks), -1, np.int64)  # Buffer n covers the addresses from n × limit.
+    firsts, lasts = np.array([(block.first, block.last) for block in blocks], np.int64).reshape(-1, 2).T
+    change = np.zeros(lasts.max(initial=0) + 3, np.int64)
+    np.add.at(change, firsts + 1, sizes)
+    np.add.at(change, lasts + 2, -sizes)
+    least = change.cumsum().max()  # The most that is alive at once.
+    layouts = []
+    for priority in (-sizes, -sizes * (lasts - firsts + 1), firsts, -lasts):
+        layouts.append(_place(np.argsort(priority, kind="stable"), sizes, firsts, lasts, limit))
+        if sum(layouts[-1].buffer_sizes) <= _GOOD_ENOUGH * least:
+            break
+    return min(layouts, key=lambda layout: sum(layout.buffer_sizes))
+
+
+def _place(order: NDArray, sizes: NDArray, firsts: NDArray, lasts: NDArray, limit: int) -> Layout:
+    starts = np.full(len(order), -1, np.int64)  # Buffer n covers the addresses from n × limit.
     buffer_sizes: list[int] = []
-    for i in np.argsort(-sizes, kind="stable"):
+    for i in order:
         rivals = np.flatnonzero((starts >= 0) & (firsts <= lasts[i]) & (lasts >= firsts[i]))
         rivals = rivals[np.argsort(starts[rivals])]
         gaps = np.maximum.accumulate(np.append(0, starts[rivals] + sizes[rivals]))

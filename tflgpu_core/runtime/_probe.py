@@ -73,5 +73,6 @@ def _fault(index: int) -> str | None:
 
 
 if __name__ == "__main__":
+    cl._PYOPENCL_NO_CACHE = True  # Its cache folder may be unwritable.
     answer = _fault(int(sys.argv[1])) if sys.argv[1:] else [describe(device) for device in all_devices()]
     print(f"\n{json.dumps({'answer': answer})}")

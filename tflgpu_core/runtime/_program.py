@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import platform
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -15,11 +16,16 @@ from tflgpu_core.runtime._binaries import built
 from tflgpu_core.runtime._code import Call, Code, Instruction, Repeat
 from tflgpu_core.runtime._codegen import Chooser, generate
 from tflgpu_core.runtime._executor import Executor
+from tflgpu_core.runtime._launchers import DirectLauncher, Dispatcher, Launcher
+from tflgpu_core.runtime._memory import Block
+from tflgpu_core.runtime._storage import Place, Storage, open_storage
+from tflgpu_core.runtime._template_cache import TemplateCache
+from tflgpu_kernels._dispatch import link_dispatched
 from tflgpu_kernels._kernel import Schedule, Target
-from tflgpu_kernels._render import link
+from tflgpu_kernels._render import TEMPLATES, link
 from tflgpu_kernels._schedule import Problem
 
-_TIMED_ROUNDS = 3
+TEMPLATES.bytecode_cache = TemplateCache()
 
 
 @contextlib.contextmanager
@@ -33,43 +39,43 @@ def device_errors(doing: str) -> Iterator[None]:
 def describe_target(device: cl.Device, schedule: str | None) -> Target:
     kind = int(device.type)
     is_cpu = bool(kind & cl.device_type.CPU) and not kind & cl.device_type.GPU
+    chosen = cast(Schedule, schedule or ("cpu" if is_cpu else "gpu"))
+    is_pocl = device.platform.name == "Portable Computing Language"
     return Target(
-        cast(Schedule, schedule or ("cpu" if is_cpu else "gpu")),
+        chosen,
         is_cpu,
         device.max_compute_units,
         device.native_vector_width_float,
         min(device.max_work_group_size, device.max_work_item_sizes[0]),
         device.local_mem_size,
         "cl_khr_fp16" in device.extensions.split(),
+        dispatched=chosen == "cpu" and is_cpu and is_pocl and platform.machine() == "x86_64",
     )
 
 
 def load(
     codes: Sequence[Code],
     target: Target,
-    queue: cl.CommandQueue,
-    variables: Mapping[str, cl.Buffer],
-    share_memory: bool = True,
+    storage: Storage,
+    variables: Mapping[str, Place],
     *,
     cached: bool = True,
 ) -> tuple[str, list[Executor]]:
     """Gives the source of one program for all the codes, and an executor for each."""
-    source, names = link([call.kernel for code in codes for call in code.calls], target)
-    remaining = iter(names)
-    with (
-        device_errors("compiling"),
-        built(queue.context, source, cached=cached) if names else contextlib.nullcontext() as program,
-    ):
-        return source, [
-            Executor(
-                code,
-                [cl.Kernel(program, next(remaining)) for _ in code.calls if program],
-                queue,
-                variables,
-                share_memory,
-            )
-            for code in codes
-        ]
+    calls = [call for code in codes for call in code.calls]
+    source, linked = (link_dispatched if target.dispatched else link)([call.kernel for call in calls], target)
+    names = dict(zip(calls, linked, strict=True))
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(linked))}
+    with device_errors("compiling"), built(storage.queue.context, source, cached=cached) as program:
+
+        def launcher(own: Mapping[Call, str], buffers: Iterable[cl.Buffer]) -> Launcher:
+            if target.dispatched:
+                return Dispatcher(
+                    program, {call: numbers[name] for call, name in own.items()}, buffers, target
+                )
+            return DirectLauncher(program, own)
+
+        return source, [Executor(code, names, launcher, storage, variables) for code in codes]
 
 
 class Program:
@@ -91,46 +97,32 @@ class Program:
         self.arithmetic = "fp16" if in_half else "fp32"
         with device_errors("compiling"):
             context = self._context = cl.Context([device])
-            self._queue = cl.CommandQueue(context)
+            self._storage = open_storage(context, target, share_memory)
             self._initial = {each.name: each.initial for graph in graphs for each in graph.variables}
-            self._variables = {
-                name: cl.Buffer(context, cl.mem_flags.READ_WRITE, max(initial.nbytes, 1))
-                for name, initial in self._initial.items()
-            }
-        self.source, self.executors = load(codes, target, self._queue, self._variables, share_memory)
+            blocks = [Block(initial.nbytes, 0, 0) for initial in self._initial.values()]
+            self._variables = dict(zip(self._initial, self._storage.allocate(blocks)[0], strict=True))
+        self.source, self.executors = load(codes, target, self._storage, self._variables)
         self.reset()
 
     def reset(self) -> None:
         with device_errors("resetting the state"):
-            for name, initial in self._initial.items():
-                if initial.size:
-                    cl.enqueue_copy(self._queue, self._variables[name], np.ascontiguousarray(initial))
+            self._storage.write(
+                (self._variables[name], np.ascontiguousarray(initial))
+                for name, initial in self._initial.items()
+            )
 
     def time_calls(self) -> dict[Call, float]:
         """Estimates the seconds that a run spends in each call, and resets the state.
 
         Loops do not run, since one that depends on data might never end without real inputs.
         """
-        launches = [
-            (call, count, executor.kernels[call])
-            for executor in self.executors
-            for call, count in _counts(executor.code.instructions, 1)
-        ]
-        seconds: dict[Call, float] = {}
         with device_errors("timing kernels"):
-            profiling = cl.command_queue_properties.PROFILING_ENABLE
-            queue = cl.CommandQueue(self._context, properties=profiling)
-            for _round in range(_TIMED_ROUNDS):
-                events = [
-                    cl.enqueue_nd_range_kernel(queue, kernel, call.kernel.global_size, call.kernel.local_size)
-                    for call, _, kernel in launches
-                ]
-                queue.finish()
-                for (call, count, _), event in zip(launches, events, strict=True):
-                    spent = count * (event.profile.end - event.profile.start) * 1e-9
-                    seconds[call] = min(spent, seconds.get(call, spent))
+            once = {
+                call: seconds for each in self.executors for call, seconds in each.time_each_once().items()
+            }
         self.reset()
-        return seconds
+        counts = (pair for executor in self.executors for pair in _counts(executor.code.instructions, 1))
+        return {call: count * once[call] for call, count in counts}
 
 
 def _counts(instructions: Sequence[Instruction], count: int) -> Iterator[tuple[Call, int]]:

@@ -14,6 +14,7 @@ from tflgpu_core.graph._ir import Value
 from tflgpu_core.runtime._code import Call, Code, Ref
 from tflgpu_core.runtime._executor import Executor
 from tflgpu_core.runtime._program import device_errors, load
+from tflgpu_core.runtime._storage import open_storage
 from tflgpu_kernels._formula import FLOAT16, DType, NDArray
 from tflgpu_kernels._schedule import Problem
 
@@ -29,10 +30,12 @@ class Trial:
         self._problem = problem
         with device_errors("tuning"):
             self._context = cl.Context([device])  # On Intel's driver, a queue does not keep it alive.
-            self._queue = cl.CommandQueue(self._context)
+            self._storage = open_storage(self._context, problem.target)
         rng = np.random.default_rng(0)
         self._operands = [Value((each.size,), each.dtype, each.data) for each in problem.operands]
-        self._result = Value(problem.primitive.shape, problem.result)
+        shape = problem.primitive.shape
+        span = problem.store and problem.store.span(shape)
+        self._result = Value((span[1] + 1,) if span else shape, problem.result)
         # The result starts as noise too, so that an element which a kernel skips is seen.
         blocks = [*(each for each in self._operands if each.data is None), self._result]
         self._inputs = {block: _noise(rng, block.size, block.dtype) for block in blocks}
@@ -58,7 +61,7 @@ class Trial:
         """In one program if that works, since each program has a price. Leaves out those that fail."""
         try:
             codes = [self._code(choice) for choice in choices]
-            _, executors = load(codes, self._problem.target, self._queue, {}, cached=False)
+            _, executors = load(codes, self._problem.target, self._storage, {}, cached=False)
         except DeviceError:
             if len(choices) > 1:
                 for choice in choices:

@@ -11,17 +11,18 @@ static inline __attribute__((always_inline)) void {{ name }}_finish(
 }
 
 {% if staged %}
-static inline __attribute__((always_inline)) void {{ name }}(
+{# A GPU may read a restricted pointer through a cache that does not see the stages before. #}
+static __attribute__(({{ "noinline" if is_cpu else "always_inline" }})) void {{ name }}(
 {% for pointer, type in storage.items() %}
-    __global {{ "" if loop.last else "const " }}{{ type }} *{{ pointer }},
+    __global {{ "" if loop.last else "const " }}{{ type }} *{{ "restrict " if is_cpu }}{{ pointer }},
 {% endfor %}
     {% for axis in range(local_size | length) %}const uint id{{ axis }}{{ ") {" if loop.last else ", " }}{% endfor %}
 
 {% else %}
-__kernel __attribute__((reqd_work_group_size({{ (local_size + (1, 1))[:3] | join(", ") }})))
+ENTRY({{ (local_size + (1, 1))[:3] | join(", ") }})
 void {{ name }}(
 {% for pointer, type in storage.items() %}
-    __global {{ "" if loop.last else "const " }}{{ type }} *restrict {{ pointer }}, const int {{ pointer }}_at{{ ") {" if loop.last else "," }}
+    __global {{ "" if loop.last else "const " }}{{ type }} *restrict {{ pointer }}, const int {{ pointer }}_at{{ " WORK_ITEM) {" if loop.last else "," }}
 {% endfor %}
 {% for pointer in storage %}
   {{ pointer }} += {{ pointer }}_at;

@@ -1,4 +1,5 @@
 {# One work-group runs every step. A barrier after each stage lets the next one see its result. #}
+{% extends "entry.cl" %}
 {% macro at(address) -%}
 p{{ address.pointer }}{{ " + %d" % address.offset if address.offset }}
 {%- if address.walk %} + (step + {{ address.walk.lead }}) % {{ address.walk.rows }} * {{ address.walk.pitch }}{% endif %}
@@ -22,17 +23,12 @@ barrier(CLK_GLOBAL_MEM_FENCE);
 {% endfor %}
 {% endfilter %}
 {% endmacro %}
+{% block functions %}
 {% for stage in body if stage.kernel is defined %}
 {{ stage.kernel.source | replace(name, "%s_stage%d" % (name, loop.index0)) }}
 {% endfor %}
-__kernel __attribute__((reqd_work_group_size({{ work_group }}, 1, 1)))
-void {{ name }}(
-{% for type in pointers %}
-    __global {{ type }} *p{{ loop.index0 }}, const int p{{ loop.index0 }}_at{{ ") {" if loop.last else "," }}
-{% endfor %}
-{% for type in pointers %}
-  p{{ loop.index0 }} += p{{ loop.index0 }}_at;
-{% endfor %}
+{% endblock %}
+{% block body %}
   const uint item = {{ "get_local_id(0)" if work_group > 1 else 0 }};
   uint step = 0;
 {{ run(before, 2) -}}
@@ -41,4 +37,4 @@ void {{ name }}(
 {{ run(body, 4) -}}
   }
 {{ run(after, 2) -}}
-}
+{% endblock %}

@@ -45,7 +45,7 @@
         __global const {{ storage.x }} *pixel{{ i }} =
             {{- " WITHIN(ix + %d, %d) ? %s : zeros" % (i * window.stride[1], op.width, address) if i in guarded else " " + address }};
 {% endfor %}
-        #pragma unroll {{ op.channels if op.channels <= 3 else 1 }}
+        #pragma unroll {{ unroll }}
         for (long c = 0; c < {{ op.channels }}; ++c) {
 {% for j in range(block) %}
           const {{ vector }} w{{ j }} = {{ load_factor("weights", "c * %d + %s" % (weight_row, j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};

@@ -29,7 +29,7 @@
 {% endif %}
         for (int kx = 0; kx < {{ window.size[1] }}; kx += {{ unrolled }}) {
           const int ix = left + kx * {{ window.dilation[1] }};
-          const long at = ((image * {{ height }} + iy) * {{ width }} + ix) * {{ channels }} + col;
+          const long at = ({{ "(int)((uint)" if ring }}(image * {{ height }} + iy){{ " %% %d)" % ring if ring }} * {{ width }} + ix) * {{ channels }} + col;
 {% if weighted %}
           const long tap = (ky * {{ window.size[1] }} + kx) * {{ channels }} + col;
 {% for tap in range(unrolled) %}

@@ -1,0 +1,51 @@
+{# The one entry point of a dispatched program. `_dispatch.py` explains the table and the board. #}
+#define PEEK(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+#define ADD(p, n) __atomic_add_fetch(p, n, __ATOMIC_ACQ_REL)
+#define ARGUMENT(i) (__global void *)(buffers[command[4 + 2 * i]] + command[5 + 2 * i]), 0
+
+static void copy_bytes(__global const uchar *from, int from_at, __global uchar *to, int to_at, int count) {
+  int i = 0;
+  for (; i + 16 <= count; i += 16) STORE(uchar, 16, to + i, LOAD(uchar, 16, from + i));
+  for (; i < count; ++i) to[i] = from[i];
+}
+
+static __attribute__((noinline)) void run(__global char **buffers, __global const int *command, const uint item) {
+  const uint id0 = item % command[2], id1 = item / command[2] % command[3], id2 = item / command[2] / command[3];
+  switch (command[1]) {
+    case {{ copy }}: copy_bytes(ARGUMENT(0), ARGUMENT(1), command[2]); break;
+{% for name, arguments in functions %}
+    case {{ loop.index0 }}: {{ name }}({% for i in range(arguments) %}ARGUMENT({{ i }}), {% endfor %}id0, id1, id2); break;
+{% endfor %}
+  }
+}
+
+__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+void dispatch(__global const int *table, __global int *board, __global ulong *clock
+    {%- for i in range(buffers) %}, __global char *buffer{{ i }}{% endfor %}) {
+  __global char *buffers[] = { {%- for i in range(buffers) %}buffer{{ i }}, {% endfor -%} };
+  __global int *arrived = board, *left = board + 1, *done = board + {{ line }}, *claimed = board + {{ 2 * line }};
+  const int me = ADD(arrived, 1) - 1;
+  if (me == 0) clock[0] = __builtin_readcyclecounter();
+  for (int phase = 0, base = 0; me < {{ workers }} && phase < table[0]; ++phase) {
+    __global const int *entry = table + 1 + 3 * phase;
+    const int items = entry[2], share = (items + {{ workers - 1 }}) / {{ workers }}, end = base + share;
+    int finished = 0;
+    for (int other = 0; other < {{ workers }}; ++other) {
+      const int owner = (me + other) % {{ workers }};
+      __global int *next = claimed + owner * {{ line }};
+      for (int ticket = PEEK(next); ticket < end; ticket = PEEK(next)) {
+        if (!__sync_bool_compare_and_swap(next, ticket, ticket + 1)) continue;
+        const int item = owner * share + ticket - base;
+        for (int at = entry[0]; item < items && at < entry[1]; at += table[at]) run(buffers, table + at, item);
+        ++finished;
+      }
+    }
+    base = end;
+    if (finished && ADD(done, finished) == end * {{ workers }}) clock[phase + 1] = __builtin_readcyclecounter();
+    while (PEEK(done) < end * {{ workers }}) __builtin_ia32_pause();
+  }
+  if (ADD(left, 1) == get_global_size(0)) {
+    *arrived = *left = *done = 0;
+    for (int owner = 0; owner < {{ workers }}; ++owner) claimed[owner * {{ line }}] = 0;
+  }
+}
