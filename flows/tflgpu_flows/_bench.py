@@ -17,21 +17,12 @@ from tflgpu_core.runtime._timing import alternate
 from tflgpu_flows._bench_sides import Accelerator, Interpreter, Ours, Setup, Side
 from tflgpu_flows._job import JobEndedError, Row
 from tflgpu_flows._locks import machine_lock
-from tflgpu_flows._places import scratch_folder
+from tflgpu_flows._places import caches_in, scratch_folder
 from tflgpu_flows._worker import Worker
 
 Kind = TypeVar("Kind", bound=Side)
 
 PEERS = ("xnnpack", "builtin", "accelerator")
-_CACHE_FOLDERS = (
-    "XDG_CACHE_HOME",
-    "TFLGPU_CACHE_DIR",
-    "POCL_CACHE_DIR",
-    "CUDA_CACHE_PATH",
-    "MESA_SHADER_CACHE_DIR",
-    "NEO_CACHE_DIR",
-    "__GL_SHADER_DISK_CACHE_PATH",
-)
 
 
 @dataclass(frozen=True)
@@ -91,7 +82,7 @@ class Bench:
         cold = effort.cold and not isinstance(side, Interpreter)
         with lane.guarded():
             if cold:
-                environment |= dict.fromkeys(_CACHE_FOLDERS, str(stack.enter_context(scratch_folder())))
+                environment |= caches_in(stack.enter_context(scratch_folder()))
                 with Worker(side, deadline, environment) as first:
                     lane.row["cold_compile_ms"] = first.call(Side.load)
                     first.finish()  # A driver may write its cache as late as this.

@@ -53,20 +53,6 @@ def trace_cpu(plan: Plan, steps: Steps, kernel_set: str) -> Trace:
     return Trace(plan, kernel_set, list(tracer.frames.values()))
 
 
-class _Reader(CpuRunner):
-    """Also gives empty tensors, such as a loop's first slice of a list, which LiteRT refuses to read."""
-
-    def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:
-        with self._translating_errors():
-            self._invoke(inputs)
-            return [
-                self._interpreter.get_tensor(output["index"])
-                if output["shape"].all()
-                else np.empty(output["shape"], output["dtype"])
-                for output in self._interpreter.get_output_details()
-            ]
-
-
 class _Tracer:
     def __init__(self, plan: Plan, kernel_set: str) -> None:
         self._plan, self._kernel_set = plan, kernel_set
@@ -82,7 +68,7 @@ class _Tracer:
             wanted = (written - static_tensors(subgraph)) | (written & {*passed_on, *subgraph.outputs})
             indices = sorted(index for index in wanted if is_array(subgraph.tensors[index]))
             content = self._variant.content_of(subgraph, indices)
-            self._runners[subgraph] = _Reader(content, self._kernel_set, 1), indices
+            self._runners[subgraph] = CpuRunner(content, self._kernel_set, 1), indices
         runner, indices = self._runners[subgraph]
         values = dict(zip((*subgraph.inputs, *indices), (*inputs, *runner.run(inputs)), strict=True))
         for operator in subgraph.operators:

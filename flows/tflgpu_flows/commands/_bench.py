@@ -9,9 +9,16 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tflgpu_flows._options import FINDING, KeepOnCpu, MaxPartitions, QuantizedOps, split_ops
-
-_TUNE_SECONDS = 60.0
+from tflgpu_flows._options import (
+    FINDING,
+    TUNE_SECONDS,
+    KeepOnCpu,
+    MaxPartitions,
+    QuantizedOps,
+    Tune,
+    TuneSeconds,
+    split_ops,
+)
 
 
 def bench(
@@ -29,13 +36,8 @@ def bench(
     cold: Annotated[
         bool, Option("--cold", help="Also time a compile with empty caches, and a warm load.")
     ] = False,
-    tune: Annotated[
-        bool, Option("--tune", help="Search for faster kernels, and use stored winners.")
-    ] = False,
-    tune_seconds: Annotated[
-        float | None,
-        Option(min=0, help=f"The search's budget per model, by default {_TUNE_SECONDS:g}. Implies --tune."),
-    ] = None,
+    tune: Tune = False,
+    tune_seconds: TuneSeconds = None,
     kernels: Annotated[
         int | None, Option(min=0, help="List only the N slowest kernels; the JSON always has all.")
     ] = None,
@@ -62,7 +64,7 @@ def bench(
         if not path.is_file():
             raise UsageError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     if tune and tune_seconds is None:
-        tune_seconds = _TUNE_SECONDS
+        tune_seconds = TUNE_SECONDS
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     chosen = choose_device(device)
     plan_options = {
