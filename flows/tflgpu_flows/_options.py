@@ -7,6 +7,14 @@ from typer import Option
 FINDING, UNUSABLE = 1, 2
 TUNE_SECONDS = 60.0
 
+Signature = Annotated[str | None, Option(help="The signature; by default subgraph 0.")]
+Seed = Annotated[int, Option(min=0, help="The seed of the inputs.")]
+Schedule = Annotated[str | None, Option(help="cpu or gpu; by default the device's own.")]
+Profile = Annotated[str, Option(help="The set of support rules.")]
+Device = Annotated[str | None, Option(help="An index, gpu, cpu or part of a name.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
+Reference = Annotated[str, Option(help="The CPU interpreter: litert or tflite-runtime.")]
+Precision = Annotated[str, Option(help="fp32 or fp16.")]
 KeepOnCpu = Annotated[str, Option(help="Op names and node indices to keep off the GPU, separated by commas.")]
 MaxPartitions = Annotated[
     int | None, Option(min=1, help="Use only the N largest partitions; by default all, or 1 for classic.")

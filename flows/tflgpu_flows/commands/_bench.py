@@ -12,9 +12,16 @@ from typer import Argument, Option
 from tflgpu_flows._options import (
     FINDING,
     TUNE_SECONDS,
+    AsJson,
+    Device,
     KeepOnCpu,
     MaxPartitions,
+    Precision,
+    Profile,
     QuantizedOps,
+    Schedule,
+    Seed,
+    Signature,
     Tune,
     TuneSeconds,
     split_ops,
@@ -23,15 +30,15 @@ from tflgpu_flows._options import (
 
 def bench(
     models: Annotated[list[Path], Argument(help=".tflite files.", readable=False)],
-    profile: Annotated[str, Option(help="The set of support rules.")] = "full",
-    precision: Annotated[str, Option(help="fp32 or fp16.")] = "fp32",
-    device: Annotated[str | None, Option(help="An index, gpu, cpu or part of a name.")] = None,
-    schedule: Annotated[str | None, Option(help="cpu or gpu; by default the device's own.")] = None,
-    signature: Annotated[str | None, Option(help="The signature; by default subgraph 0.")] = None,
+    profile: Profile = "full",
+    precision: Precision = "fp32",
+    device: Device = None,
+    schedule: Schedule = None,
+    signature: Signature = None,
     keep_on_cpu: KeepOnCpu = "",
     max_partitions: MaxPartitions = None,
     quantized_ops: QuantizedOps = True,
-    seed: Annotated[int, Option(min=0, help="The seed of the inputs.")] = 0,
+    seed: Seed = 0,
     seconds: Annotated[float, Option(min=0, help="Timing per model and side.")] = 1,
     cold: Annotated[
         bool, Option("--cold", help="Also time a compile with empty caches, and a warm load.")
@@ -42,7 +49,7 @@ def bench(
         int | None, Option(min=0, help="List only the N slowest kernels; the JSON always has all.")
     ] = None,
     timeout: Annotated[float, Option(min=0.001, help="Seconds that one step of one side may take.")] = 600,
-    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time models beside XNNPACK, LiteRT's builtin kernels and Google's GPU accelerator, and per kernel."""
     from tflgpu_core._errors import UsageError

@@ -10,7 +10,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from tflgpu_flows._options import FINDING, KeepFp32, KeepOnCpu, MaxPartitions, QuantizedOps, split_ops
+from tflgpu_flows._options import (
+    FINDING,
+    AsJson,
+    Device,
+    KeepFp32,
+    KeepOnCpu,
+    MaxPartitions,
+    Precision,
+    Profile,
+    QuantizedOps,
+    Reference,
+    Schedule,
+    Seed,
+    Signature,
+    split_ops,
+)
 
 if TYPE_CHECKING:
     from tflgpu_flows._job import Entry, Row
@@ -20,20 +35,20 @@ def diagnose(
     model: Annotated[Path, Argument(help="A .tflite file, or a zoo file.", readable=False)],
     out: Annotated[Path, Option(help="The folder for the reproducer and its files.")] = Path("diagnosis"),
     name: Annotated[str | None, Option(help="Which model, if the zoo file has several.")] = None,
-    profile: Annotated[str, Option(help="The set of support rules.")] = "full",
-    precision: Annotated[str, Option(help="fp32 or fp16.")] = "fp32",
-    device: Annotated[str | None, Option(help="An index, gpu, cpu or part of a name.")] = None,
-    schedule: Annotated[str | None, Option(help="cpu or gpu; by default the device's own.")] = None,
-    signature: Annotated[str | None, Option(help="The signature; by default subgraph 0.")] = None,
+    profile: Profile = "full",
+    precision: Precision = "fp32",
+    device: Device = None,
+    schedule: Schedule = None,
+    signature: Signature = None,
     keep_on_cpu: KeepOnCpu = "",
     max_partitions: MaxPartitions = None,
     quantized_ops: QuantizedOps = True,
     keep_fp32: KeepFp32 = "",
-    reference: Annotated[str, Option(help="The CPU interpreter: litert or tflite-runtime.")] = "litert",
+    reference: Reference = "litert",
     peer: Annotated[str | None, Option(help="litert-gpu examines Google's GPU accelerator instead.")] = None,
-    seed: Annotated[int, Option(min=0, help="The seed of the inputs.")] = 0,
+    seed: Seed = 0,
     timeout: Annotated[float, Option(min=0.001, max=1e6, help="Seconds that the search may take.")] = 600,
-    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find the first op that is wrong, and write a small model that shows it."""
     from tflgpu_core._errors import UsageError

@@ -6,19 +6,27 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
-from tflgpu_flows._options import KeepOnCpu, MaxPartitions, QuantizedOps, split_ops
+from tflgpu_flows._options import (
+    AsJson,
+    KeepOnCpu,
+    MaxPartitions,
+    Profile,
+    QuantizedOps,
+    Signature,
+    split_ops,
+)
 
 
 def inspect(
     model: Annotated[Path, Argument(help="A .tflite file.", readable=False)],
-    profile: Annotated[str, Option(help="The set of support rules.")] = "full",
-    signature: Annotated[str | None, Option(help="The signature; by default subgraph 0.")] = None,
+    profile: Profile = "full",
+    signature: Signature = None,
     keep_on_cpu: KeepOnCpu = "",
     max_partitions: MaxPartitions = None,
     quantized_ops: QuantizedOps = True,
-    as_json: Annotated[bool, Option("--json", help="Print JSON and nothing else.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which ops would run on the GPU, and why the others would not. Needs no device."""
     gc.disable()  # Nearly all that planning allocates lives until the process ends, a moment later.

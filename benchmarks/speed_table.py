@@ -1,0 +1,83 @@
+"""Makes the tables of docs/performance.md, over the models that take XNNPACK at least 1 ms.
+
+tflgpu bench --cold --json MODEL... > bench.json
+python benchmarks/speed_table.py bench.json...
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._codegen import generate
+from tflgpu_core.runtime._devices import choose_device, open_device
+from tflgpu_core.runtime._lifetimes import lifetimes
+from tflgpu_core.runtime._memory import plan_memory
+from tflgpu_core.runtime._program import describe_target
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.validation._dataflow import has_quantized_activations
+
+
+class Row(NamedTuple):
+    model: str
+    quantised: bool
+    ours_ms: float
+    over_xnnpack: float
+    cold_s: float
+    cold_over_accelerator: float | None  # None where the accelerator did not take the whole model.
+    warm_over_cold: float
+    memory_over_alive: float
+
+
+def memory_over_alive(plan: Plan) -> float:
+    target = describe_target(open_device(choose_device(None)), None)
+    planned = alive = 0
+    for graph in transform(plan).graphs:
+        blocks = list(lifetimes(generate(graph, target, "fp32")).values())
+        planned += sum(plan_memory(blocks, 2**31 - 1).buffer_sizes)
+        alive += max(sum(b.size for b in blocks if b.first <= at.first <= b.last) for at in blocks)
+    return planned / alive
+
+
+def make_row(result: dict[str, Any]) -> Row:
+    plan, sides = make_plan(read_model(result["path"])), result["sides"]
+    ours, accelerator = sides["ours"], sides.get("accelerator", {})
+    return Row(
+        result["model"],
+        has_quantized_activations(plan.subgraph),
+        ours["median_ms"],
+        sides["xnnpack"]["ours_over"],
+        ours["cold_compile_ms"] / 1e3,
+        accelerator.get("cold_ours_over") if accelerator.get("fully_accelerated") else None,
+        ours["warm_load_ms"] / ours["cold_compile_ms"],
+        memory_over_alive(plan),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path)
+    results = [each for path in parser.parse_args().files for each in json.loads(path.read_text())["models"]]
+    rows = [make_row(each) for each in results if each["sides"]["xnnpack"].get("median_ms", 0) >= 1]
+    for row in sorted(rows, key=lambda row: (row.quantised, row.model)):
+        cells = ("" if figure is None else f"{figure:.2f}" for figure in row[2:])
+        print(f"| `{row.model}` | {' | '.join(cells)} |")
+    for quantised in (False, True):
+        for field in ("over_xnnpack", "cold_over_accelerator", "warm_over_cold", "memory_over_alive"):
+            figures = [
+                figure for row in rows if row.quantised == quantised and (figure := getattr(row, field))
+            ]
+            if figures:
+                print(
+                    f"{'quantised' if quantised else 'float'} {field}: geometric mean "
+                    f"{geometric_mean(figures):.3f}, worst {max(figures):.3f}, of {len(figures)} models"
+                )
+
+
+if __name__ == "__main__":
+    main()
