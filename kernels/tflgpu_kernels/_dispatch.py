@@ -26,6 +26,7 @@ COPY = -1
 _LINE = 32  # Integers between two counters, so that they share no cache line.
 # The driver deals work-groups out in runs, so it takes several per thread for each thread to get one.
 _GROUPS_PER_WORKER = 4
+_SPINS = 1024  # Before a waiting worker starts to yield: some tens of microseconds.
 
 
 class Command(NamedTuple):
@@ -51,6 +52,7 @@ def link_dispatched(kernels: Sequence[Kernel], target: Target) -> tuple[str, lis
         buffers=BUFFERS,
         workers=target.compute_units,
         line=_LINE,
+        spins=_SPINS,
     )
     return f"{source}\n{entry}", names
 

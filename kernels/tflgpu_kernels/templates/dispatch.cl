@@ -3,6 +3,15 @@
 #define ADD(p, n) __atomic_add_fetch(p, n, __ATOMIC_ACQ_REL)
 #define ARGUMENT(i) (__global void *)(buffers[command[4 + 2 * i]] + command[5 + 2 * i]), 0
 
+// A long wait suggests that the worker it waits for has no core, so this one offers its own: sched_yield.
+static void relax(const uint spins) {
+  __builtin_ia32_pause();
+#ifdef __linux__
+  long call = 24;
+  if (spins >= {{ spins }}) __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
+#endif
+}
+
 static void copy_bytes(__global const uchar *from, int from_at, __global uchar *to, int to_at, int count) {
   int i = 0;
   for (; i + 16 <= count; i += 16) STORE(uchar, 16, to + i, LOAD(uchar, 16, from + i));
@@ -42,7 +51,7 @@ void dispatch(__global const int *table, __global int *board, __global ulong *cl
     }
     base = end;
     if (finished && ADD(done, finished) == end * {{ workers }}) clock[phase + 1] = __builtin_readcyclecounter();
-    while (PEEK(done) < end * {{ workers }}) __builtin_ia32_pause();
+    for (uint spins = 0; PEEK(done) < end * {{ workers }}; ++spins) relax(spins);
   }
   if (ADD(left, 1) == get_global_size(0)) {
     *arrived = *left = *done = 0;
