@@ -10,6 +10,7 @@ from tflgpu_core.planning._options import PlanOptions
 from tflgpu_core.planning._partition import Segment, partition
 from tflgpu_core.planning._profiles import PROFILES
 from tflgpu_core.planning._shared_state import SharedState
+from tflgpu_core.tflite._callees import reachable
 from tflgpu_core.tflite._model import Operator
 
 STATE_ON_CPU = "it shares state with an op that stays on the CPU"
@@ -62,7 +63,11 @@ def _keep_pools_paired(scope: Scope, reasons: Sequence[list[str]]) -> None:
 
 
 def _is_folded(scope: Scope, op: Operator) -> bool:
-    return bool(op.outputs) and all(map(scope.is_static, op.outputs))
+    """A call that assigns a variable must run, even if its results are known."""
+    if not (op.outputs and all(map(scope.is_static, op.outputs))):
+        return False
+    called = reachable(scope.model, op)
+    return all(inner.name != "ASSIGN_VARIABLE" for graph in called for inner in graph.operators)
 
 
 def _segments(scope: Scope, reasons: Sequence[list[str]], state: SharedState) -> list[Segment]:
