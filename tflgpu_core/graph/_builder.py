@@ -42,6 +42,7 @@ class Builder:
         self._positions: dict[Value, int] = {}
         self._static: set[Value] = set()
         self._evaluated: dict[Value, NDArray] = {}
+        self._derived: dict[tuple[Primitive, tuple[Value, ...]], Value] = {}
 
     def input(self, shape: Shape, dtype: DType) -> Array:
         return Array(shape, dtype, Value(shape, dtype))
@@ -102,10 +103,15 @@ class Builder:
             return self.constant(np.zeros(shape, dtype))
         if not isinstance(primitive, Map) and any(operand.size == 0 for operand in operands):
             return self.full(shape, 0, dtype)
-        output = Value(shape, dtype)
+        inputs, output = tuple(item.value for item in operands), Value(shape, dtype)
         if all(map(self.is_static, operands)):
+            # Weights that many ops or steps share are transposed or widened once.
+            if isinstance(primitive, Map) and [value.size for value in inputs] == [size]:
+                known = self._derived.setdefault((primitive, inputs), output)
+                if known is not output:
+                    return Array(shape, dtype, known)
             self._static.add(output)
-        self.append(Node(primitive, tuple(item.value for item in operands), output, frozenset([self.source])))
+        self.append(Node(primitive, inputs, output, frozenset([self.source])))
         return Array(shape, dtype, output)
 
     def append(self, node: Node | Loop) -> None:

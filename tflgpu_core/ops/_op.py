@@ -32,7 +32,10 @@ class Scope:
         self.is_nested = False
         self.reached: Expr = Literal((), BOOL, 1)  # Whether the CPU would run these ops at all.
         self._stored: MutableMapping[int, Array] = {}
-        self._real: dict[int, Array] = {}
+        self._real: dict[Tensor, Array] = {}
+        # The forms of the file's constants. Nested scopes share them, so a body's weights exist once.
+        self._constants: dict[Tensor, Array] = {}
+        self._real_constants: dict[Tensor, Array] = {}
 
     @functools.cached_property
     def writers(self) -> dict[int, Operator]:
@@ -62,6 +65,7 @@ class Scope:
         """The scope of a subgraph that is called from this one, where the condition holds."""
         scope = Scope(self.model, subgraph, self.builder, self.variables)
         scope.is_nested = True
+        scope._constants, scope._real_constants = self._constants, self._real_constants
         scope.reached = self.reached if condition is None else call("and", self.reached, condition)
         return scope
 
@@ -89,18 +93,20 @@ class Scope:
         if self.is_state(index):
             return self.variables.read(self._declared(index))
         if index not in self._stored:
-            self._stored[index] = self.builder.constant(constant_data(self.subgraph.tensors[index]))
+            tensor = self.subgraph.tensors[index]
+            if tensor not in self._constants:
+                self._constants[tensor] = self.builder.constant(constant_data(tensor))
+            self._stored[index] = self._constants[tensor]
         return self._stored[index]
 
     def real(self, index: int) -> Array:
-        quantization = self.subgraph.tensors[index].quantization
-        if quantization is None:
-            return self.stored(index)
-        if index not in self._real or self.is_state(index):
-            self._real[index] = self.builder.compute(
-                dequantize(self.builder, self.stored(index), quantization)
-            )
-        return self._real[index]
+        tensor, stored = self.subgraph.tensors[index], self.stored(index)
+        if tensor.quantization is None:
+            return stored
+        known = self._real_constants if stored is self._constants.get(tensor) else self._real
+        if tensor not in known or self.is_state(index):
+            known[tensor] = self.builder.compute(dequantize(self.builder, stored, tensor.quantization))
+        return known[tensor]
 
     def add_input(self, index: int, shape: Shape) -> Array:
         """Makes a tensor one whose values arrive at run time."""
@@ -116,7 +122,7 @@ class Scope:
             self.handles[index] = result
             return
         if on_grid and result.dtype == FLOAT32:
-            result = self._real[index] = self.builder.compute(result)
+            result = self._real[tensor] = self.builder.compute(result)
         self._stored[index] = self._as_stored(tensor, result)
 
     def update(self, index: int, result: Expr) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value, row_pitch
 from tflgpu_core.runtime._code import Call, Code, Instruction, Move, Ref, Repeat, block_bytes
+from tflgpu_core.runtime._constant_pool import ConstantPool
 from tflgpu_core.runtime._locality import Links, Placement, dissolve_concats, find_chains
 from tflgpu_core.runtime._one_kernel import in_one_kernel
 from tflgpu_kernels._chain import Chain, ring_lines, schedule_chain
@@ -43,6 +44,7 @@ class _Generator:
         self._graph, self._half, self._in_float = graph, half, in_float
         self._homes: dict[Value, Ref] = {}  # For the values that are not blocks themselves.
         self._placements: dict[Value, Placement] = {}
+        self._constants = ConstantPool()
         self._at_an_edge = set(_edges(graph))
 
     def code(self, target: Target) -> Code:
@@ -141,7 +143,7 @@ class _Generator:
         if self._is_half(node) and node.kind in _WEIGHTED:
             weights = node.inputs[1]
             if weights.data is not None and weights.dtype == FLOAT32:
-                refs[1] = Ref(Value(weights.shape, FLOAT16, weights.data.astype(FLOAT16)))
+                refs[1] = Ref(self._constants.block(weights.data.astype(FLOAT16)))
         operands = tuple(
             Operand(ref.block.dtype, value.size, None if ref.walks else ref.block.data)
             for value, ref in zip(node.inputs, refs, strict=True)
@@ -155,8 +157,9 @@ class _Generator:
                 arguments.append(refs[item])
                 moved += node.inputs[item].size * refs[item].block.dtype.itemsize
             else:
-                arguments.append(Ref(Value(item.shape, item.dtype, item)))
+                arguments.append(Ref(self._constants.block(item)))
                 moved += block_bytes(arguments[-1].block)
+        kernel = replace(kernel, arguments=tuple(range(len(arguments))))  # Lets go of repeated weights.
         return Call(kernel, (*arguments, result), node.sources, node.primitive.flops, moved)
 
     def _loop(self, loop: Loop, depth: int, target: Target) -> Instruction:
