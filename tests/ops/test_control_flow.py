@@ -151,6 +151,21 @@ def first_set_in_loop(m):
     return *repeat(m, 3, [x], step), read(m, handle(m, "last"), x)
 
 
+def only_assigns(m):
+    """Every result of the loop and of the branch is known at compile time, but they still have work to do."""
+    x = m.input((4,))
+    total, given = (handle(m, name) for name in variables(m, x, x))
+    assign(m, given, x)
+
+    def add(g, total, given):
+        accumulate(g, total, read(g, given, x))
+        return total, given
+
+    repeat(m, 3, [total, given], lambda g, _, *handles: add(g, *handles))
+    if_(m, m.constant(True), [total, given], add, add, [total, given])
+    return read(m, total, x)
+
+
 def cell_in_loop(m):
     def step(g, _, x):
         weights = [g.random((3, 3)), g.random((3, 3)), g.random((3,))]
@@ -207,6 +222,7 @@ ON_HOST = ON_DEVICE | {
     "a known branch": lambda m: branches(m, m.constant(False)),
     "quantised stream": lambda m: stream(m, "int8", (0.1, -7)),
     "a variable first set in a loop": first_set_in_loop,
+    "calls that only assign": only_assigns,
 }
 test_on_host = stepping_test(ON_HOST)
 test_on_device = stepping_test(ON_DEVICE, on_device=True)
@@ -287,6 +303,29 @@ def test_a_loop_is_one_kernel_only_while_its_steps_are_small(m, device, rng, siz
     batch, cells = inputs[0].shape
     assert busiest.kind == kind
     assert busiest.flops >= 3 * 2 * batch * cells * 4 * cells
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", "float32"), ("fp16", "float32"), ("fp32", "int8")])
+def test_an_unrolled_loop_keeps_one_copy_of_its_weights(m, device, precision, dtype):
+    def step(g, _, x, growing):
+        weights = g.random((96, 96), dtype, quant=(0.01, 0) if dtype == "int8" else None)
+        x = g.op("TANH", g.op("FULLY_CONNECTED", x, weights, None))
+        return x, g.op("CONCATENATION", growing, [1.0])
+
+    content = m.build(repeat(m, 8, [m.input((1, 96)), m.constant([1.0], "float32")], step)[0])
+    (graph,) = transform_wholly(content).graphs
+    products = [node for node in graph.nodes if node.kind == "matmul"]
+    assert (len(products), len({node.inputs[1] for node in products})) == (8, 1)
+    model = compile_model(content, device=device.index, precision=precision)
+    assert describe_compiled(model).constant_bytes < 2 * 96 * 96 * 4
+
+
+def test_a_long_run_is_prepared_piece_by_piece(m, device, rng, monkeypatch):
+    monkeypatch.setattr("tflgpu_core.runtime._executor._MAX_BATCH", 5)
+    content = m.build(ON_DEVICE["counted in counted"](m))
+    inputs = [rng.normal(size=shape).astype(np.float32) for shape in (3, (4, 3))]
+    actual = compile_model(content, device=device.index).run(inputs)
+    assert_close(np.stack(actual), CpuRunner(content, "builtin", 1).run(inputs))
 
 
 def two_updates(m):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ from tflgpu_core.runtime._storage import Place, Storage
 from tflgpu_kernels._formula import BOOL, NDArray
 
 _ROUNDS = 3
+# Nested loops can take any number of launches. A longer run is prepared piece by piece, as it goes.
+_MAX_BATCH = 1 << 18
 
 
 class Timed(NamedTuple):
@@ -52,9 +55,8 @@ class Executor:
         self._write(code.inputs, [np.zeros(block.shape, block.dtype) for block in code.inputs])
         self._launcher.prepare(self._each_once())(queue)
         queue.finish()
-        self._whole = (
-            None if _waits(code.instructions) else self._launcher.prepare(next(self._batches(queue)))
-        )
+        at_once = _launches(code.instructions) < _MAX_BATCH
+        self._whole = self._launcher.prepare(next(self._batches(queue))) if at_once else None
 
     def _allocate(self, blocks: Mapping[Value, Block]) -> int:
         places, size = self._storage.allocate(list(blocks.values()))
@@ -68,8 +70,14 @@ class Executor:
         """Takes contiguous arrays of the graph's own types and sizes."""
         queue = self._queue
         transfers = self._write(self.code.inputs, inputs)
-        for enqueue in [self._whole] if self._whole else map(self._launcher.prepare, self._batches(queue)):
-            enqueue(queue)
+        try:
+            for enqueue in (
+                [self._whole] if self._whole else map(self._launcher.prepare, self._batches(queue))
+            ):
+                enqueue(queue)
+        except KeyboardInterrupt:
+            queue.finish()  # The device may work in memory that goes with the model.
+            raise
         outputs = [
             np.empty(block.shape, block.dtype) if block.data is None else block.data.copy()
             for block in self.code.outputs
@@ -89,11 +97,13 @@ class Executor:
         """The work of a run, step by step. It is cut where the host must ask whether a loop goes on."""
         batch: list[Bound] = []
         for each in self._unroll(self.code.instructions, queue, []):
-            if each is None:
+            if each is not None:
+                batch.append(each)
+            if each is None or len(batch) == _MAX_BATCH:
                 yield batch
                 batch = []
-            else:
-                batch.append(each)
+                if each is not None:
+                    queue.finish()
         yield batch
 
     def _unroll(
@@ -150,6 +160,14 @@ class Executor:
         }
 
 
-def _waits(instructions: Sequence[Instruction]) -> bool:
-    loops = (each for each in instructions if isinstance(each, Repeat))
-    return any(isinstance(loop.until, Ref) or _waits(loop.body) for loop in loops)
+def _launches(instructions: Sequence[Instruction]) -> float:
+    """Infinite if a loop's length depends on data."""
+    total = 0.0
+    for each in instructions:
+        if not isinstance(each, Repeat):
+            total += 1
+        elif isinstance(each.until, Ref):
+            return math.inf
+        else:
+            total += len(each.before) + each.until * _launches(each.body) + len(each.after)
+    return total
