@@ -49,7 +49,7 @@ def make_row(result: dict[str, Any]) -> Row:
     ours, accelerator = sides["ours"], sides.get("accelerator", {})
     return Row(
         result["model"],
-        has_quantized_activations(plan.subgraph),
+        has_quantized_activations(plan),
         ours["median_ms"],
         sides["xnnpack"]["ours_over"],
         ours["cold_compile_ms"] / 1e3,
