@@ -17,7 +17,7 @@ test: device
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: device
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m slow -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # That package needs Python 3.11 and NumPy 1, so it gets an environment of its own.
 test-tflite-runtime:
