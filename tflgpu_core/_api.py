@@ -8,7 +8,7 @@ from tflgpu_core._errors import UsageError
 from tflgpu_core.planning._options import OpChoice
 from tflgpu_core.planning._plan import InputShapes, make_plan
 from tflgpu_core.planning._transform import transform
-from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+from tflgpu_core.runtime._options import check_build_options
 from tflgpu_core.tflite._reader import ModelSource, read_model
 
 if TYPE_CHECKING:
@@ -53,9 +53,7 @@ def compile_model(
     from tflgpu_core.runtime._compiled import CompiledModel
     from tflgpu_core.runtime._devices import choose_device
 
-    check_choice("precision", precision, PRECISIONS)
-    if schedule is not None:
-        check_choice("schedule", schedule, SCHEDULES)
+    check_build_options(precision, schedule)
     if not isinstance(tune, int | float) or not tune >= 0:
         raise UsageError(f"tune is True, False or a number of seconds, not {tune!r}")
     tune_seconds = None if tune is False else _TUNE_SECONDS if tune is True else float(tune)

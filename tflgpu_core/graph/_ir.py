@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tflgpu_kernels._formula import DType, NDArray, Shape, ceil_div
+from tflgpu_kernels._formula import DType, Map, NDArray, Shape, Step, View, ceil_div
 from tflgpu_kernels._primitives import Fused, Primitive
 
 # In elements: the widest vector that a kernel loads as aligned.
@@ -33,6 +33,11 @@ class Node:
     inputs: tuple[Value, ...]
     output: Value
     sources: frozenset[int]  # The indices of the file's ops whose work this node does.
+
+    @classmethod
+    def copy_of(cls, value: Value, shape: Shape, sources: frozenset[int]) -> Node:
+        formula = Map(shape, (Step("load", value.dtype, slot=0, view=View.contiguous(shape)),))
+        return cls(formula, (value,), Value(shape, value.dtype), sources)
 
     @property
     def head(self) -> Primitive:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value
 from tflgpu_kernels._chain import Chain, feeds_by_line, follows_by_line
-from tflgpu_kernels._formula import Map, Shape, Step, View, row_major_strides
+from tflgpu_kernels._formula import Shape, View, row_major_strides
 from tflgpu_kernels._kernel import Target
 from tflgpu_kernels._primitives import MAX_OPERANDS, Concat, Depthwise, Fused
 
@@ -48,7 +48,7 @@ def dissolve_concats(graph: Graph) -> tuple[list[Node | Loop], dict[Value, Place
             if 2 * sum(part.size for part, view in views.items() if view) >= node.output.size:
                 for part, start, width in parts:
                     if (view := views.get(part)) is None:
-                        nodes.append(_copy(part, (concat.rows, width), node))
+                        nodes.append(Node.copy_of(part, (concat.rows, width), node.sources))
                         part, view = nodes[-1].outputs[0], View(start, (concat.shape[1], 1))
                     placements[part] = Placement(node.output, view)
                 continue
@@ -67,11 +67,6 @@ def _within(concat: Concat, start: int, width: int, shape: Shape) -> View | None
     return View(
         start, (*(stride if stride < width else stride // width * pitch for stride in strides[:-1]), 1)
     )
-
-
-def _copy(value: Value, shape: Shape, reader: Node) -> Node:
-    formula = Map(shape, (Step("load", value.dtype, slot=0, view=View.contiguous(shape)),))
-    return Node(formula, (value,), Value(shape, value.dtype), reader.sources)
 
 
 def find_chains(graph: Graph, nodes: list[Node | Loop], target: Target) -> list[Node | Loop | Links]:

@@ -24,7 +24,7 @@ from tflgpu_core.validation._dataflow import name_of
 from tflgpu_core.validation._op_by_op import PARTED_ROUNDINGS
 from tflgpu_core.validation._tolerances import Tolerance
 from tflgpu_core.validation._trace import Trace
-from tflgpu_kernels._formula import FLOAT32, Map, NDArray, Step, View
+from tflgpu_kernels._formula import FLOAT32, NDArray
 
 # Where two near ties meet in one kernel, nudging all values one way may miss the result.
 _STRAY_SHARE = 1e-3
@@ -100,17 +100,13 @@ def _watch(lowered: Graph, precision: str, disabled_passes: Collection[str]) -> 
     computed = {value for node in lowered.nodes for value in node.outputs} - set(lowered.outputs)
     inner = [node for node in fused.nodes if isinstance(node, Node) and node.output in computed]
     # An output is stored as float32, so in fp16 it must be a copy to leave the kernel as it is.
-    copies = list(map(_copy, inner)) if precision == "fp16" else []
+    copies = [
+        Node.copy_of(node.output, (node.output.size,), node.sources) for node in inner if precision == "fp16"
+    ]
     next_state = fused.outputs[len(fused.outputs) - len(fused.variables) :]
     outputs = (*fused.outputs, *(node.output for node in copies or inner), *next_state)
     twin = replace(fused, nodes=(*fused.nodes, *copies), outputs=outputs)
     return _Partition(lowered, twin, [*lowered.outputs, *(node.output for node in inner)])
-
-
-def _copy(node: Node) -> Node:
-    value, shape = node.output, (node.output.size,)
-    formula = Map(shape, (Step("load", value.dtype, slot=0, view=View.contiguous(shape)),))
-    return Node(formula, (value,), Value(shape, value.dtype), node.sources)
 
 
 def _compare_results(

@@ -55,16 +55,14 @@ def bench(
     from tflgpu_core._errors import UsageError
     from tflgpu_core.planning._profiles import PROFILES
     from tflgpu_core.runtime._devices import choose_device
-    from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+    from tflgpu_core.runtime._options import check_build_options, check_choice
     from tflgpu_flows._bench import Bench, Effort, mean_ratios
     from tflgpu_flows._bench_sides import Setup
     from tflgpu_flows._bench_text import heading_text, means_text, model_text
     from tflgpu_flows._host import usable_cores
 
     check_choice("profile", profile, PROFILES)
-    check_choice("precision", precision, PRECISIONS)
-    if schedule is not None:
-        check_choice("schedule", schedule, SCHEDULES)
+    check_build_options(precision, schedule)
     if not math.isfinite(seconds + timeout + (tune_seconds or 0)):
         raise UsageError("--seconds, --tune-seconds and --timeout must be finite")
     for path in models:

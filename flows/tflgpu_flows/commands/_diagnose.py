@@ -56,16 +56,14 @@ def diagnose(
     from tflgpu_core.runtime._devices import choose_device
     from tflgpu_core.runtime._interpreter import kernel_sets_of
     from tflgpu_core.runtime._litert_adapter import find_adapter
-    from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+    from tflgpu_core.runtime._options import check_build_options, check_choice
     from tflgpu_flows._diagnosis import diagnose_job
     from tflgpu_flows._job import PEERS, Job, JobEndedError
     from tflgpu_flows._locks import machine_lock
     from tflgpu_flows._places import scratch_folder
 
     check_choice("profile", profile, PROFILES)
-    check_choice("precision", precision, PRECISIONS)
-    if schedule is not None:
-        check_choice("schedule", schedule, SCHEDULES)
+    check_build_options(precision, schedule)
     if peer is not None:
         check_choice("peer", peer, PEERS)
     if math.isnan(timeout):
