@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TFLITE_VENV ?= $(VENV)/tflite-runtime
 INTEL ?= $(abspath $(VENV))/intel-opencl
-EXTRAS ?= dev
+EXTRAS ?= dev,dask,s3
 DRIVER := apt-get update && apt-get install -y pocl-opencl-icd
 
 .PHONY: run test test-slow test-tflite-runtime test-intel lint device

@@ -14,13 +14,14 @@ from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from tflgpu_core.runtime._roofline import Roofline, measure_roofline
-from tflgpu_flows._job import FAILING_STATUSES, Job, JobEndedError
+from tflgpu_flows._job import Job, JobEndedError
 from tflgpu_flows._locks import machine_lock
 from tflgpu_flows._pipeline import benchmark_model, check_model
 from tflgpu_flows._places import scratch_folder
 from tflgpu_flows._progress import announce, printable, show_count
 from tflgpu_flows._record import Result
 from tflgpu_flows._run import Run
+from tflgpu_flows._statuses import FAILING_STATUSES
 from tflgpu_flows._store import Store
 from tflgpu_flows._worker import Worker, cancelling_workers_on_error
 

@@ -1,12 +1,13 @@
-"""A unit of work, and the ways in which it can end."""
+"""A unit of work."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tflgpu_core._errors import TflgpuError
+from tflgpu_core._limits import Limits
 from tflgpu_flows._host import usable_cores
 
 if TYPE_CHECKING:
@@ -19,18 +20,6 @@ InputShapes = dict[str, list[int]]
 
 STAGES = ("parse", "reference", "transform", "compile", "tune", "validate", "benchmark")
 PEERS = ("litert-gpu",)
-STATUSES = {
-    "passed": "Ran and agreed with the CPU",
-    "inconclusive": "Ran, but the comparison could not have caught a fault",
-    "cpu_only": "The profile put no op on the device",
-    "no_reference": "No CPU interpreter can run it; coverage is still reported",
-    "mismatch": "Ran and disagreed with the CPU",
-    "invalid": "Not a usable model file, or past a limit",
-    "error": "A stage failed; `stage` and `message` say where and why",
-    "crashed": "The process that ran a stage died",
-    "timeout": "A stage ran past its deadline",
-}
-FAILING_STATUSES = frozenset({"mismatch", "invalid", "error", "crashed", "timeout"})
 
 
 @dataclass(frozen=True)
@@ -48,6 +37,11 @@ class Entry:
     keep_fp32: tuple[str | int, ...] = ()
     inputs: tuple[InputSpec, ...] = ()
     tolerances: tuple[ToleranceOverride, ...] = ()
+    tags: tuple[str, ...] = ()
+    expected_status: str | None = None
+    limits: Limits = field(default_factory=Limits)
+    origin: str | None = None  # Where it came from, if `path` is only a copy.
+    problem: tuple[str, str] | None = None  # The status and message of a model that could not be had.
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tflgpu_flows._job import FAILING_STATUSES, Row
+from tflgpu_flows._job import Row
 from tflgpu_flows._progress import printable
 from tflgpu_flows._record import Result
+from tflgpu_flows._statuses import FAILING_STATUSES
 
 _LOG_WIDTH = 200  # A log or a pipe has no width of its own.
 

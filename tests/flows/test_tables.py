@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._job import FAILING_STATUSES, STATUSES
 from tflgpu_flows._schemas import KEY, SCHEMAS, VERSION_KEY
+from tflgpu_flows._statuses import FAILING_STATUSES, STATUSES
 from tflgpu_flows._store import Store
 
 PAGE = Path(__file__).parents[2] / "docs" / "tables.md"

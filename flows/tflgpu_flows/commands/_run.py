@@ -56,10 +56,10 @@ def run(
     from tflgpu_core._errors import UsageError
     from tflgpu_flows._config import RunConfig, list_faults
     from tflgpu_flows._host import usable_cores
-    from tflgpu_flows._job import FAILING_STATUSES
     from tflgpu_flows._prefect import prefect_session
     from tflgpu_flows._progress import announce, display
     from tflgpu_flows._run import prepare_run
+    from tflgpu_flows._statuses import FAILING_STATUSES
     from tflgpu_flows._summary import print_summary
 
     try:

@@ -1,0 +1,118 @@
+"""A folder of files, on disk or at any fsspec address. Each file appears whole or not at all."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._extras import require_extra
+from tflgpu_flows._job import explain
+from tflgpu_flows._places import replacing
+
+
+class _Disk:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._root / folder)  # noqa: PTH208 - a year's files need no `Path` each.
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def exists(self, name: str) -> bool:
+        return (self._root / name).exists()
+
+    def read(self, name: str) -> bytes:
+        return (self._root / name).read_bytes()
+
+    def write(self, name: str, source: IO[bytes]) -> None:
+        (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._root / name) as file:
+            shutil.copyfileobj(source, file)
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self._root / name).replace(self._root / new_name)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self._root / name).unlink(missing_ok=True)
+
+
+class _Remote:
+    """Relies on what object stores promise: an upload that fails leaves nothing."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _Remote, (self._address,)
+
+    @cached_property
+    def _mount(self) -> tuple[Any, str]:
+        import fsspec
+
+        if self._address.startswith(("s3://", "s3a://")):
+            require_extra("s3", "s3fs", "An S3 address")
+        try:
+            system, root = fsspec.url_to_fs(self._address, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"cannot use the address {self._address}: {error}") from error
+        return system, root.rstrip("/")
+
+    @contextlib.contextmanager
+    def _at(self, name: str) -> Iterator[tuple[Any, str]]:
+        """Each back end has errors of its own, such as for missing credentials."""
+        system, root = self._mount
+        try:
+            yield system, f"{root}/{name}"
+        except OSError:
+            raise
+        except Exception as error:
+            raise OSError(f"{self._address}: {explain(error)}") from error
+
+    def names(self, folder: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError), self._at(folder) as (system, path):
+            return [found.rstrip("/").rpartition("/")[2] for found in system.ls(path, detail=False)]
+        return []
+
+    def exists(self, name: str) -> bool:
+        with self._at(name) as (system, path):
+            return bool(system.exists(path))
+
+    def read(self, name: str) -> bytes:
+        with self._at(name) as (system, path):
+            return bytes(system.cat_file(path))
+
+    def write(self, name: str, source: IO[bytes]) -> None:
+        with self._at(name) as (system, path):
+            if "s3" not in system.protocol:  # There it would create a mistyped bucket.
+                system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            system.pipe_file(path, source.read())
+
+    def rename(self, name: str, new_name: str) -> None:
+        with self._at(name) as (system, path):
+            system.mv(path, path.removesuffix(name) + new_name)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError), self._at(name) as (system, path):
+                system.rm_file(path)
+
+
+Files = _Disk | _Remote
+
+
+def local_path(address: str) -> Path | None:
+    """None if the address is not on this machine's disk."""
+    address = address.removeprefix("file://")
+    return None if "://" in address else Path(os.path.expanduser(address))  # noqa: PTH111 - `Path` raises.
+
+
+def open_files(address: str) -> Files:
+    path = local_path(address)
+    return _Remote(address) if path is None else _Disk(path)

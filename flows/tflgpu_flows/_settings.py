@@ -1,0 +1,52 @@
+"""The tables of a zoo file that say how it is run: `[matrix]`, `[run]` and `[schedule]`."""
+
+import zoneinfo
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
+
+Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00]*$")]
+Choice = Annotated[Text, StringConstraints(to_lower=True, strip_whitespace=True)]
+
+
+class Table(BaseModel):
+    """A table of a TOML file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Matrix(Table):
+    profiles: list[Choice] | None = Field(default=None, min_length=1)
+    precisions: list[Choice] | None = Field(default=None, min_length=1)
+    devices: list[Text | Annotated[int, Field(ge=0)]] | None = Field(default=None, min_length=1)
+
+
+class RunDefaults(Table):
+    """Each key is an option of `tflgpu run`, which overrides it."""
+
+    out: Text | None = None
+    schedule: Choice | None = None
+    reference: Choice | None = None
+    peer: Choice | None = None
+    tune_seconds: float | None = Field(default=None, ge=0)
+    seed: int | None = Field(default=None, ge=0)
+    jobs: int | None = Field(default=None, ge=1)
+    timeout: float | None = Field(default=None, gt=0)
+    benchmark_seconds: float | None = Field(default=None, ge=0)
+    changed_only: bool | None = None
+    dask: Text | None = None
+    model_folder: Text | None = None
+
+
+class Timetable(Table):
+    cron: Text
+    timezone: Text = "UTC"
+    port: int = Field(default=4200, ge=0, le=65535)
+
+    @field_validator("timezone")
+    @classmethod
+    def _spell_timezone(cls, value: str) -> str:
+        known = {name.lower(): name for name in zoneinfo.available_timezones()}
+        if value.lower() not in known:
+            raise ValueError(f"there is no time zone {value!r}; write one like Europe/Berlin or UTC")
+        return known[value.lower()]

@@ -1,0 +1,30 @@
+"""The ways in which a job can end, and which of them fail a run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+STATUSES = {
+    "passed": "Ran and agreed with the CPU",
+    "inconclusive": "Ran, but the comparison could not have caught a fault",
+    "cpu_only": "The profile put no op on the device",
+    "no_reference": "No CPU interpreter can run it; coverage is still reported",
+    "mismatch": "Ran and disagreed with the CPU",
+    "invalid": "Not a usable model file, or past a limit",
+    "error": "A stage failed; `stage` and `message` say where and why",
+    "crashed": "The process that ran a stage died",
+    "timeout": "A stage ran past its deadline",
+}
+FAILING_STATUSES = frozenset({"mismatch", "invalid", "error", "crashed", "timeout"})
+
+
+def severity(status: str) -> int:
+    """Higher is worse."""
+    return 3 if status in FAILING_STATUSES else {"passed": 0, "inconclusive": 1}.get(status, 2)
+
+
+def fails(model: Mapping[str, Any]) -> bool:
+    """Whether a row of `models` fails its run: it is not what was expected, and is failing or worse."""
+    status, expected = model["status"], model.get("expected_status")
+    if status == expected:
+        return False
+    return status in FAILING_STATUSES or (expected in STATUSES and severity(status) > severity(str(expected)))
