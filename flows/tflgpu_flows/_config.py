@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class RunConfig(BaseModel):
@@ -25,13 +25,3 @@ class RunConfig(BaseModel):
     jobs: int = Field(ge=1)
     stage_timeout_seconds: float = Field(gt=0, le=1e6)
     benchmark_seconds: float = Field(ge=0, le=1e6)
-
-
-def list_faults(error: ValidationError) -> str:
-    """Each fault with its place, as in `models[2].path`."""
-    faults = []
-    for fault in error.errors():
-        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
-        cause = "unknown key" if fault["type"] == "extra_forbidden" else fault["msg"]
-        faults.append(f"{place.lstrip('.')}: {cause.removeprefix('Value error, ')}".removeprefix(": "))
-    return "; ".join(faults)

@@ -34,7 +34,13 @@ def starter_zoo() -> Path:
     return (in_wheel if in_wheel.is_dir() else in_checkout) / "starter.toml"
 
 
-def load_zoo(paths: Sequence[Path]) -> Zoo:
+def load_zoo(
+    paths: Sequence[Path],
+    *,
+    names: Sequence[str] = (),
+    tags: Sequence[str] = (),
+    model_folder: Path | None = None,
+) -> Zoo:
     """A path that is neither a folder nor a zoo file counts as a model, so that a bad one gets its row."""
     name, entries = None, list[Entry]()
     for path in (_locate(path, Path()) for path in paths or [starter_zoo()]):

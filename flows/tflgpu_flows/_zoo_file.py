@@ -16,7 +16,9 @@ from pydantic import (
 
 from tflgpu_core._errors import UsageError
 from tflgpu_core.runtime._options import PRECISIONS
-from tflgpu_flows._config import list_faults
+from tflgpu_flows._faults import list_faults
+from tflgpu_flows._settings import Matrix, RunDefaults, Timetable
+from tflgpu_flows.regressions._settings import GateSettings
 
 _Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00]*$")]
 _Shape = list[Annotated[int, Field(ge=1)]]
@@ -110,6 +112,10 @@ class ZooModel(_Table):
 
 class ZooFile(_Table):
     name: _Text | None = None
+    matrix: Matrix = Matrix()
+    run: RunDefaults = RunDefaults()
+    schedule: Timetable | None = None
+    gate: GateSettings = GateSettings()
     wheels: dict[str, Wheel] = {}
     models: list[ZooModel] = Field(min_length=1)
 
@@ -137,4 +143,4 @@ def read_zoo_file(path: Path) -> ZooFile:
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     except ValidationError as error:
-        raise UsageError(f"{path}: {list_faults(error)}") from error
+        raise UsageError(f"{path}: {list_faults(error, ZooFile)}") from error

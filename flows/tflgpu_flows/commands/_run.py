@@ -54,7 +54,8 @@ def run(
     from pydantic import ValidationError
 
     from tflgpu_core._errors import UsageError
-    from tflgpu_flows._config import RunConfig, list_faults
+    from tflgpu_flows._config import RunConfig
+    from tflgpu_flows._faults import list_faults
     from tflgpu_flows._host import usable_cores
     from tflgpu_flows._prefect import prefect_session
     from tflgpu_flows._progress import announce, display
