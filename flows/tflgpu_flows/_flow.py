@@ -23,7 +23,7 @@ from tflgpu_flows._record import Result
 from tflgpu_flows._run import Run
 from tflgpu_flows._statuses import FAILING_STATUSES
 from tflgpu_flows._store import Store
-from tflgpu_flows._worker import Worker, cancelling_workers_on_error
+from tflgpu_flows._worker import Cancellation, Worker
 
 # A benchmark idles every other job, so benchmarks wait until a batch is checked. The size bounds how many
 # driver caches lie on disk meanwhile.
@@ -60,7 +60,7 @@ def run_flow(run: Run) -> list[Result]:
             return peaks
 
         show_count(0, len(jobs))
-        with cancelling_workers_on_error():
+        with Cancellation():
             for start in range(0, len(jobs), _BATCH_JOBS):
                 for result in _run_batch(jobs[start : start + _BATCH_JOBS], run.store, roofline):
                     shutil.rmtree(result.job.driver_cache, ignore_errors=True)

@@ -78,7 +78,7 @@ def _temporary_server() -> Iterator[str]:
     settings = {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in _NEEDLESS_SERVICES}
     with ExitStack() as stack:
         try:
-            worker = stack.enter_context(Worker(_Server(), _START_SECONDS, settings, cancellable=False))
+            worker = stack.enter_context(Worker(_Server(), _START_SECONDS, settings))
             with FileLock(
                 cache_folder("locks") / "prefect"
             ):  # Two first starts would both create the tables.

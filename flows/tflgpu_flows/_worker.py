@@ -6,15 +6,14 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from tflgpu_flows._job import JobEndedError
+from tflgpu_flows._launcher import Child
 
 State = TypeVar("State")
 Result = TypeVar("Result")
@@ -23,69 +22,60 @@ Arguments = ParamSpec("Arguments")
 _START_SECONDS = 300.0  # Imports on a cold, busy machine; no model is involved yet.
 _QUOTED_BYTES = 400
 
-_living: set[Worker[Any]] = set()
-_cancelled = threading.Event()
-
 
 class CancelledError(BaseException):
     """The run is stopping, so the worker's end says nothing about its model."""
 
 
-@contextlib.contextmanager
-def cancelling_workers_on_error() -> Iterator[None]:
-    """If the block fails or is interrupted, every thread that waits for a worker is released at once."""
-    _cancelled.clear()
-    try:
-        yield
-    except BaseException:
-        _cancelled.set()
-        for worker in list(_living):
-            if worker.cancellable:
-                worker.kill()
-        raise
+class Cancellation:
+    """Reaches the workers that start inside it, also in threads that inherit the context.
+
+    If the block fails or is interrupted, every thread that waits for one of them is released at once.
+    """
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.children: set[Child] = set()
+
+    def __enter__(self) -> Self:
+        self._token = _cancellation.set(self)
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        _cancellation.reset(self._token)
+        if kind:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for child in list(self.children):
+            child.kill()
+
+
+_cancellation: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
 
 
 class Worker(Generic[State]):
     """Any failure of the child is a `JobEndedError`. The child ends with the `with` block or with us."""
 
     def __init__(
-        self,
-        state: State,
-        deadline_seconds: float,
-        environment: Mapping[str, str] | None = None,
-        *,
-        cancellable: bool = True,
+        self, state: State, deadline_seconds: float, environment: Mapping[str, str] | None = None
     ) -> None:
-        self.cancellable = cancellable
         self._state, self._deadline_seconds = state, deadline_seconds
-        self._environment = {**os.environ, **(environment or {})}
+        self._environment = dict(environment or {})
+        self._cancellation = _cancellation.get() or Cancellation()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as cleanup:
             self._log = cleanup.enter_context(tempfile.TemporaryFile("a+b"))
             ours, theirs = socket.socketpair()
             self._connection = cleanup.enter_context(Connection(ours.detach()))
+            self._connection.send(self._environment)
             with theirs:
-                self._process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-m",
-                        "tflgpu_flows._child",
-                        str(theirs.fileno()),
-                        str(os.getpid()),
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._log,
-                    stderr=self._log,
-                    env=self._environment,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )
-            cleanup.callback(self._process.wait)
-            cleanup.callback(self.kill)
-            _living.add(self)
-            cleanup.callback(_living.discard, self)
+                self._child = Child(theirs.fileno(), self._log.fileno())
+            cleanup.callback(self._child.close)
+            self._cancellation.children.add(self._child)
+            cleanup.callback(self._cancellation.children.discard, self._child)
             self._exchange(self._state, _START_SECONDS)
             self._cleanup = cleanup.pop_all()
         return self
@@ -116,12 +106,6 @@ class Worker(Generic[State]):
         if self._wait():
             raise self._crash()
 
-    def kill(self) -> None:
-        """Ends the child and whatever it started, such as a driver's linker."""
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-
     def _exchange(self, request: object, seconds: float) -> object:
         self._check_cancelled()
         try:
@@ -130,29 +114,27 @@ class Worker(Generic[State]):
                 raise self._timeout(seconds)
             reply = self._connection.recv()
         except (EOFError, OSError):
-            self._wait()
             raise self._crash() from None
         if isinstance(reply, JobEndedError):
             raise reply
         return reply
 
     def _wait(self) -> int:
-        try:
-            return self._process.wait(self._deadline_seconds)
-        except subprocess.TimeoutExpired:
-            raise self._timeout(self._deadline_seconds) from None
+        if (code := self._child.wait(self._deadline_seconds)) is None:
+            raise self._timeout(self._deadline_seconds)
+        return code
 
     def _check_cancelled(self) -> None:
-        if self.cancellable and _cancelled.is_set():
+        if self._cancellation.cancelled:
             raise CancelledError
 
     def _timeout(self, seconds: float) -> JobEndedError:
-        self.kill()
+        self._child.kill()
         return JobEndedError("timeout", f"no answer within {seconds:g} s, so the process was killed")
 
     def _crash(self) -> JobEndedError:
+        code = self._wait()
         self._check_cancelled()
-        code = self._process.returncode
         cause = f"the process exited with code {code}"
         if code < 0:
             name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")

@@ -1,0 +1,81 @@
+"""Has child processes forked by a launcher, whose program is `_child.py`."""
+
+import atexit
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+
+class Child:
+    """Closing the lifeline, by any means, kills the process and all that it started."""
+
+    def __init__(self, connection: int, log: int) -> None:
+        self._code: int | None = None
+        self._lifeline, theirs = socket.socketpair()
+        with theirs:
+            _launcher.fork([connection, theirs.fileno(), log])
+
+    def wait(self, seconds: float | None = None) -> int | None:
+        """Its exit code, or None if it is still running."""
+        watched = select.poll()
+        watched.register(self._lifeline, select.POLLIN)
+        if self._code is None and watched.poll(None if seconds is None else seconds * 1e3):
+            self._code = -signal.SIGKILL  # Unless its keeper lived to tell.
+            with contextlib.suppress(OSError, ValueError):
+                self._code = int(self._lifeline.recv(16))
+        return self._code
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self.kill()
+        self.wait()
+        self._lifeline.close()
+
+
+class _Launcher:
+    """Starts afresh when our environment changes, so that a child is as one that we had started."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def fork(self, descriptors: list[int]) -> None:
+        with self._lock:
+            surroundings = dict(os.environ), Path.cwd()
+            if not self._process or self._process.poll() is not None or surroundings != self._surroundings:
+                self.stop()
+                self._surroundings: tuple[dict[str, str], Path] = surroundings
+                self._start(log=descriptors[-1])
+            socket.send_fds(self._requests, [b"!"], descriptors)
+
+    def stop(self) -> None:
+        """It ends once it has served what was asked. Its children go on."""
+        if self._process:
+            self._requests.close()
+            self._process.wait()
+            self._process = None
+
+    def _start(self, log: int) -> None:
+        self._requests, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tflgpu_flows._child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+
+_launcher = _Launcher()
+atexit.register(_launcher.stop)
