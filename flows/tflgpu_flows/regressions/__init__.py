@@ -1,0 +1,3 @@
+"""What got worse between runs, derived from the tables and from the decisions under `gate/`. Private."""
+
+__all__: list[str] = []

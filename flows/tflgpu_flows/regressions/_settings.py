@@ -10,5 +10,5 @@ class GateSettings(Table):
     latency_floor_ms: float = Field(default=0.01, ge=0)
     latency_history: int = Field(default=10, ge=1)
     error_ratio: float = Field(default=4.0, gt=1)
-    error_floor: float = Field(default=0.1, ge=0)
+    error_floor: float = Field(default=0.05, ge=0)
     webhook: Text | None = Field(default=None, repr=False)

@@ -1,0 +1,126 @@
+"""Errors that grew, in models that still pass."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows.regressions._history import History, tuples
+from tflgpu_flows.regressions._settings import GateSettings
+
+_JUDGED = ("passed", "inconclusive")
+_STRIDE = 16  # `accuracy` is large, so of the runs before the last few, only one in so many is read.
+_RECENT = 4
+_TENSOR = (*Key._fields, "role", "tensor")
+
+
+class _Error(NamedTuple):
+    l2: float
+    share: float  # Of the allowed error.
+
+
+def error_findings(history: History, settings: GateSettings) -> Iterator[Finding]:
+    if history.base is not None:
+        yield from _Errors(history, settings).findings()
+
+
+class _Errors:
+    def __init__(self, history: History, settings: GateSettings) -> None:
+        self._history, self._settings = history, settings
+        self._table, self._errors = cache(self._read), cache(self._watched_errors)
+
+    def findings(self) -> Iterator[Finding]:
+        history = self._history
+        for key in self._watched:
+            *earlier, head = positions = self._comparable(key)
+            if not earlier:
+                continue
+            if grown := self._grown(key, earlier, head):
+                tensor, reference = grown
+                later = positions[positions.index(reference) + 1 :]
+                first = bisect.bisect(later, False, key=lambda at: self._grew(key, tensor, reference, at))
+                since = later[min(first, len(later) - 1)]
+                yield history.regression(key, "error", self._texts(key, tensor, reference, head), since)
+            elif earlier[-1] not in history.accepted.get((key, "error"), ()):
+                stood = self._grown(key, earlier[:-1], earlier[-1])
+                if stood and stood[0] in self._errors(head)[key]:
+                    yield history.fix(key, "error", self._texts(key, stood[0], earlier[-1], head))
+
+    @cached_property
+    def _watched(self) -> dict[Key, set[tuple[str, str]]]:
+        """The tensors that are or just were above the floor. If there is none, no other run is read."""
+        history, watched = self._history, defaultdict(set)
+        for position in (history.head - 1, history.head):
+            rows = self._table(position) if position >= 0 else self._table(history.head)
+            large = rows.filter(pc.greater_equal(rows["share"], self._settings.error_floor))
+            for *columns, role, tensor in tuples(large, _TENSOR):
+                seen = history.models[history.head].get(key := Key(*columns))
+                if seen and seen.status in _JUDGED:
+                    watched[key].add((role, tensor))
+        return dict(watched)
+
+    def _comparable(self, key: Key) -> list[int]:
+        """The runs that gave the head's file the head's inputs."""
+        history, track = self._history, self._history.tracks[key]
+        wanted = track[history.head].sha256, history.runs[history.head]["seed"]
+        return [
+            position
+            for position, seen in track.items()
+            if seen.status in _JUDGED and (seen.sha256, history.runs[position]["seed"]) == wanted
+        ]
+
+    def _grown(self, key: Key, earlier: list[int], now: int) -> tuple[tuple[str, str], int] | None:
+        """The worst tensor that is well above what it once was, and the latest run that shows so."""
+        accepted = self._history.accepted.get((key, "error"), set())
+        start = max((position for position in earlier if position in accepted), default=0)
+        earlier = [position for position in earlier if position >= start]
+        if self._history.pinned:
+            references = earlier[:1]
+        else:
+            references = [*earlier[:1], *(at for at in earlier if at % _STRIDE == 0), *earlier[-_RECENT:]]
+        errors = self._errors(now)[key]
+        for tensor in sorted(errors, key=lambda each: -errors[each].share):
+            if errors[tensor].share < self._settings.error_floor:
+                break
+            for reference in sorted(references, reverse=True):
+                if self._grew(key, tensor, reference, now):
+                    return tensor, reference
+        return None
+
+    def _grew(self, key: Key, tensor: tuple[str, str], reference: int, now: int) -> bool:
+        """A tighter tolerance raises only the share, and a larger input only the norm."""
+        old, new = (self._errors(position)[key].get(tensor) for position in (reference, now))
+        if old is None or new is None or new.share < self._settings.error_floor:
+            return False
+        ratio = self._settings.error_ratio
+        return new.l2 > ratio * old.l2 and new.share > ratio * old.share
+
+    def _texts(self, key: Key, tensor: tuple[str, str], before: int, now: int) -> tuple[str, str, str]:
+        old, new = (f"{100 * self._errors(position)[key][tensor].share:.3g}%" for position in (before, now))
+        return old, new, f"the error of {tensor[1]} went from {old} to {new} of what is allowed"
+
+    def _watched_errors(self, position: int) -> dict[Key, dict[tuple[str, str], _Error]]:
+        rows = self._table(position)
+        names = pa.array({tensor for tensors in self._watched.values() for _, tensor in tensors}, pa.string())
+        rows = rows.filter(pc.is_in(rows["tensor"], names))
+        errors: dict[Key, dict[tuple[str, str], _Error]] = defaultdict(dict)
+        for *columns, role, tensor, l2, share in tuples(rows, (*_TENSOR, "error_l2", "share")):
+            found = errors[Key(*columns)]
+            if (role, tensor) not in found or share > found[role, tensor].share:  # The worst of its steps.
+                found[role, tensor] = _Error(l2, share)
+        return errors
+
+    def _read(self, position: int) -> pa.Table:
+        columns = [*_TENSOR, "error_l2", "allowed_l2", "max_error_steps"]
+        rows = self._history.store.read("accuracy", runs=[self._history.ids[position]], columns=columns)
+        # Any change in the order of a sum can flip a rounding, so one quantisation step counts as none.
+        flipped = pc.fill_null(pc.less(rows["max_error_steps"], 1.5), False)
+        rows = rows.append_column(
+            "share", pc.if_else(flipped, 0.0, pc.divide(rows["error_l2"], rows["allowed_l2"]))
+        )
+        return rows.filter(pc.is_finite(rows["share"]))

@@ -1,0 +1,60 @@
+"""What else differs between two runs."""
+
+import json
+from collections.abc import Iterator
+
+from tflgpu_flows._job import Row
+from tflgpu_flows.regressions._changes import Difference, Key
+
+_OF_RUNS = {
+    "series": "series",
+    "seed": "seed",
+    "device": "device",
+    "driver_version": "driver",
+    "opencl_version": "OpenCL version",
+    "device_compute_units": "compute units",
+    "peer_adapter": "peer's adapter",
+    "host": "host",
+    "os": "operating system",
+    "cpu": "processor",
+    "cpu_cores": "cores",
+    "python_version": "Python",
+    "tflgpu_version": "tflgpu",
+    "code_sha256": "tflgpu's code",
+}
+_OF_MODELS = {"sha256": "model hash", "input_shapes": "input shapes", "expected_status": "expected status"}
+_NO_CAUSE = {"out", "seed", "device", "devices", "resume"}  # Or else told by a column.
+_HASH_DIGITS = 12
+
+
+def run_differences(base: Row, head: Row) -> Iterator[Difference]:
+    """Leaves out what one of the runs did not record."""
+    for column, what in _OF_RUNS.items():
+        if None not in (base[column], head[column]) and base[column] != head[column]:
+            yield Difference(what, _shown(base[column], column), _shown(head[column], column))
+    for name in sorted(base["libraries"].keys() | head["libraries"].keys()):
+        if (old := base["libraries"].get(name)) != (new := head["libraries"].get(name)):
+            yield Difference(name, _shown(old), _shown(new))
+    for name in sorted(base["config"].keys() & head["config"].keys() - _NO_CAUSE):
+        if (old := base["config"][name]) != (new := head["config"][name]):
+            yield Difference(f"option {name}", _shown(old), _shown(new))
+
+
+def model_differences(base: dict[Key, Row], head: dict[Key, Row]) -> Iterator[Difference]:
+    known = {key.model for key in base}
+    for key, row in sorted(head.items()):
+        if key.model not in known:
+            yield Difference("model", "absent", "present", key.model)
+        if (old := base.get(key)) is None:
+            continue
+        for column, what in _OF_MODELS.items():
+            if old[column] != row[column] and (column == "expected_status" or (old[column] and row[column])):
+                yield Difference(what, _shown(old[column], column), _shown(row[column], column), key.model)
+        if old["driver_version"] and row["driver_version"] not in (None, old["driver_version"]):
+            yield Difference("driver", old["driver_version"], row["driver_version"])
+
+
+def _shown(value: object, column: str = "") -> str:
+    if isinstance(value, str):
+        return value[:_HASH_DIGITS] if column.endswith("sha256") else value
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,80 @@
+"""Ops that left the GPU."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache, partial
+
+import pyarrow.compute as pc
+
+from tflgpu_flows._job import Row
+from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows.regressions._history import History, Seen, key_of
+
+_NAMED_OPS = 5
+_Plan = tuple[int, Seen]  # With the position of a run that has its rows in `ops`.
+
+
+def coverage_findings(history: History) -> Iterator[Finding]:
+    coverage = _Coverage(history)
+    for key in history.models[history.head]:
+        observed: list[tuple[int, _Plan]] = []
+        for seen, steps in itertools.groupby(history.tracks[key].items(), lambda step: step[1]):
+            if seen.total_ops is not None and seen.gpu_ops is not None:
+                positions = [position for position, _ in steps]
+                observed += zip(positions, itertools.repeat((positions[-1], seen)))
+        yield from history.follow(
+            key, "ops", observed, partial(coverage.is_worse, key), partial(coverage.texts, key)
+        )
+
+
+class _Coverage:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._cpu_ops = cache(self._read_cpu_ops)
+
+    def is_worse(self, key: Key, before: _Plan, now: _Plan) -> bool:
+        old, new = before[1], now[1]
+        if _on_cpu(new) > _on_cpu(old):
+            return True
+        # One op may leave as another arrives. The plan's path is a hash of its content.
+        may_hide_a_loss = _on_cpu(new) > 0 and old.sha256 == new.sha256 and old.plan_path != new.plan_path
+        return may_hide_a_loss and bool(self._left(key, before, now))
+
+    def texts(self, key: Key, before: _Plan, now: _Plan) -> tuple[str, str, str]:
+        old, new = (f"{seen.gpu_ops}/{seen.total_ops}" for _, seen in (before, now))
+        message = f"ops on the GPU went from {old} to {new}"
+        if before[1].sha256 != now[1].sha256:
+            message += ", with another model file"
+        left = self._left(key, before, now) if _on_cpu(now[1]) else []
+        named = [
+            f"{op['op']} #{op['op_index']} ({'; '.join(op['reasons'] or ['no reason given'])})"
+            for op in left[:_NAMED_OPS]
+        ]
+        if len(left) > _NAMED_OPS:
+            named.append(f"and {len(left) - _NAMED_OPS} more")
+        return old, new, message + (f"; now on the CPU: {', '.join(named)}" if named else "")
+
+    def _left(self, key: Key, before: _Plan, now: _Plan) -> list[Row]:
+        """In another file the indices mean nothing, so its ops are matched by name."""
+        column = "op_index" if before[1].sha256 == now[1].sha256 else "op"
+        earlier = [op[column] for op in self._cpu_ops(before[0])[key]] if _on_cpu(before[1]) else []
+        left = []
+        for op in self._cpu_ops(now[0])[key]:
+            if op[column] in earlier:
+                earlier.remove(op[column])
+            else:
+                left.append(op)
+        return left
+
+    def _read_cpu_ops(self, position: int) -> dict[Key, list[Row]]:
+        columns = [*Key._fields, "op_index", "op", "on_gpu", "reasons"]
+        rows = self._history.store.read("ops", runs=[self._history.ids[position]], columns=columns)
+        found = defaultdict(list)
+        for row in rows.filter(pc.invert(rows["on_gpu"])).sort_by("op_index").to_pylist():
+            found[key_of(row)].append(row)
+        return found
+
+
+def _on_cpu(seen: Seen) -> int:
+    return (seen.total_ops or 0) - (seen.gpu_ops or 0)

@@ -1,0 +1,218 @@
+"""Latency against a model's own history on the same device.
+
+A sample is four logarithms: of our median and minimum, and of each over the CPU's. The last two are NaN unless
+the device is itself a CPU. All keys walk through the runs together, as rows of arrays.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tflgpu_flows._job import Row
+from tflgpu_flows._store import Store
+from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows.regressions._decisions import read_decisions
+from tflgpu_flows.regressions._history import History, tuples, values
+from tflgpu_flows.regressions._runs import complete_runs, read_runs
+from tflgpu_flows.regressions._settings import GateSettings
+
+_Reals = NDArray[np.float64]
+_TIMES = ("median_ms", "min_ms", "cpu_median_ms", "cpu_min_ms")
+_MEDIAN, _MINIMUM, _RELATIVE_MEDIAN, _RELATIVE_MINIMUM = range(4)
+# The judged median must rise by the whole margin. The others only have to agree, by these shares of it.
+_SHARES_IN_MS = np.array([1.0, 0.8, np.nan, np.nan])
+_SHARES_OVER_CPU = np.array([0.5, 0.8, 1.0, 0.8])
+_DEVIATIONS = 3 * 1.4826  # Three standard deviations, in median absolute ones.
+_WIDEST_MARGIN = 1.5  # Of the least one, so that no history is noisy enough to hide everything.
+
+
+@dataclass(frozen=True)
+class LatencyLimit:
+    centre: tuple[float, ...]
+    margin: float  # The logarithm of the factor that the median may rise by.
+    floor_ms: float
+    cpu_kernel_set: str | None
+
+    def suspects(self, latency: Row) -> bool:
+        """Whether the median is over its limit."""
+        return bool(self._excess(latency)[0] > 0)
+
+    def score(self, latency: Row) -> float:
+        """Above 1 if the minimum is over its limit too."""
+        excess = float(self._excess(latency)[1])
+        return math.inf if math.isnan(excess) else math.exp(excess)
+
+    def _excess(self, latency: Row) -> tuple[_Reals, _Reals]:
+        times = np.array([latency.get(name) for name in _TIMES], np.float64)
+        sample = _samples(times, np.array(latency.get("cpu_kernel_set") == self.cpu_kernel_set))
+        return _excess(sample - self.centre, np.array(self.centre), np.array(self.margin), self.floor_ms)
+
+
+def latency_limits(store: Store, series: str, settings: GateSettings) -> dict[Key, LatencyLimit]:
+    """For the series' next run. A key that was never timed has none."""
+    history = History(store, complete_runs(read_runs(store), series), read_decisions(store, series))
+    walk = _Walk(history, settings)
+    for position in range(len(history.runs)):
+        walk.judge(position)
+        walk.learn(position)
+    return walk.limits()
+
+
+def latency_findings(history: History, settings: GateSettings) -> Iterator[Finding]:
+    walk = _Walk(history, settings)
+    for position in range(history.head):
+        walk.judge(position)
+        walk.learn(position)
+    stood, previous = walk.since >= 0, walk.latest.copy()
+    walk.judge(history.head)
+    for index in np.flatnonzero((walk.row_at[history.head] >= 0) & (stood | (walk.since >= 0))).tolist():
+        key, since = walk.keys[index], int(walk.since[index])
+        if since < 0:
+            yield history.fix(key, "latency", _texts(walk.sample[previous[index]], walk.judged[index]))
+            continue
+        old, new, message = _texts(walk.centre[index], walk.judged[index])
+        count = walk.measurements[walk.latest[index]]
+        message += f"; the best of {count} measurements" if count > 1 else "; measured once"
+        if history.tracks[key][history.head].sha256 != walk.sha256[walk.origin[index]]:
+            message += "; with another model file"
+        yield history.regression(key, "latency", (old, new, message), since)
+
+
+class _Walk:
+    """Arrays are by row of `latency`, or by key. Their last row is blank, and stands for none as row -1."""
+
+    def __init__(self, history: History, settings: GateSettings) -> None:
+        self._history, self._settings = history, settings
+        self.keys = list(history.tracks)
+        self._read()
+        count = len(self.keys)
+        self._window = np.full(
+            (count, 4, settings.latency_history), np.nan
+        )  # The latest samples that passed.
+        self._best = np.full((count, 4), np.nan)  # The lowest centre of any full window.
+        self._margin = np.full(count, math.log(settings.latency_ratio))
+        self._suspect = np.zeros(count, np.bool_)
+        self.centre, self.judged = self._best.copy(), self._best.copy()
+        self.origin = np.full(count, -1)  # The row that the baseline began with.
+        self.latest = np.full(count, -1)
+        self.since = np.full(count, -1)
+        self._accepted: dict[int, list[int]] = {}
+        for index, key in enumerate(self.keys):
+            for position in history.accepted.get((key, "latency"), ()):
+                self._accepted.setdefault(position, []).append(index)
+
+    def judge(self, position: int) -> None:
+        at = np.flatnonzero(self._fresh[self.row_at[position]])
+        rows = self.latest[at] = self.row_at[position, at]
+        sample = self.sample[rows]
+        sample[self._kernel_set[rows] != self._kernel_set[self.origin[at]], _RELATIVE_MEDIAN:] = np.nan
+        centre = self.centre[at]
+        by_median, by_all = _excess(
+            sample - centre, centre, self._margin[at], self._settings.latency_floor_ms
+        )
+        slow = np.where(self.measurements[rows] > 1, by_all, by_median) > 0
+        self.since[at] = np.where(slow, np.where(self.since[at] < 0, position, self.since[at]), -1)
+        self.judged[at], self._suspect[at] = sample, by_median > 0
+
+    def learn(self, position: int) -> None:
+        """No suspect enters a baseline. A sample that passed under new conditions begins a new one."""
+        fresh = self._fresh[self.row_at[position]]
+        restart = fresh & (self.since < 0) & (self._conditions[self.latest] != self._conditions[self.origin])
+        if self._history.pinned:
+            restart &= self.origin < 0
+        restart[self._accepted.get(position, [])] = True
+        self._window[restart], self._best[restart], self.since[restart] = np.nan, np.nan, -1
+        self.origin[restart] = self.latest[restart]
+
+        at = np.flatnonzero(restart | (fresh & ~self._suspect & (not self._history.pinned)))
+        window = np.concatenate([self._window[at, :, 1:], self.sample[self.latest[at], :, None]], axis=-1)
+        centre = _low_median(window)
+        self._window[at], self.centre[at] = window, np.fmin(centre, self._best[at])
+        self._best[at] = np.where(np.isnan(window[..., 0]), self._best[at], self.centre[at])
+        judged = np.where(np.isnan(centre[:, _RELATIVE_MEDIAN]), _MEDIAN, _RELATIVE_MEDIAN)
+        spread = _low_median(np.abs(window - centre[..., None])[np.arange(len(at)), judged])
+        least = math.log(self._settings.latency_ratio)
+        self._margin[at] = np.clip(_DEVIATIONS * spread, least, _WIDEST_MARGIN * least)
+
+    def limits(self) -> dict[Key, LatencyLimit]:
+        floor_ms = self._settings.latency_floor_ms
+        return {
+            key: LatencyLimit(tuple(centre.tolist()), float(margin), floor_ms, self._kernel_set[origin])
+            for key, centre, margin, origin in zip(
+                self.keys, self.centre, self._margin, self.origin, strict=True
+            )
+            if origin >= 0
+        }
+
+    def _read(self) -> None:
+        history = self._history
+        columns = ["run_id", *Key._fields, *_TIMES, "cpu_kernel_set", "cpu_threads", "measurements"]
+        table = history.store.read("latency", runs=history.ids, columns=columns)
+        indices: dict[tuple[str, ...], int] = {key: index for index, key in enumerate(self.keys)}
+        count = len(table) + 1
+        row_at = [[-1] * len(self.keys) for _ in history.runs]
+        fresh, on_cpu, conditions = [False] * count, [False] * count, [-1] * count
+        self.sha256: list[str | None] = [None] * count
+        known: dict[tuple[object, ...], int] = {}
+        carried = set()
+        rows = zip(
+            values(table["run_id"]),
+            tuples(table, Key._fields),
+            tuples(table, ["cpu_kernel_set", "cpu_threads"]),
+            strict=True,
+        )
+        for row, (run_id, key, cpu) in enumerate(rows):
+            position = history.positions[run_id]
+            run, seen = history.runs[position], history.models[position].get(key)  # type: ignore[call-overload]
+            if seen is None:
+                continue
+            row_at[position][indices[key]], self.sha256[row] = row, seen.sha256
+            on_cpu[row] = (seen.device_kind or run["device_kind"]) == "cpu"
+            yardstick = (cpu, run["libraries"].get("ai-edge-litert")) if on_cpu[row] else None
+            conditions[row] = known.setdefault((seen.sha256, yardstick), len(known))
+            if seen.carried_from is None:
+                fresh[row] = True
+            elif seen.carried_from not in history.positions and (key, seen.carried_from) not in carried:
+                carried.add((key, seen.carried_from))  # It was measured in a run that is not looked at.
+                fresh[row] = True
+        times = np.stack([np.append(table[name].to_numpy(), np.nan) for name in _TIMES], axis=-1)
+        self.sample = _samples(times, np.array(on_cpu))
+        self.row_at = np.array(row_at, np.int64)
+        self.measurements = np.append(table["measurements"].fill_null(1).to_numpy(), 1)
+        self._fresh = np.array(fresh) & ~np.isnan(self.sample[:, _MEDIAN])
+        self._conditions = np.array(conditions)
+        self._kernel_set = np.array([*values(table["cpu_kernel_set"]), None], object)
+
+
+def _samples(times: _Reals, over_cpu: NDArray[np.bool_]) -> _Reals:
+    logs = np.log(np.where(np.isfinite(times) & (times > 0), times, np.nan))
+    ours, cpu = logs[..., :2], logs[..., 2:]
+    return np.concatenate([ours, np.where(over_cpu[..., None], ours - cpu, np.nan)], axis=-1)
+
+
+def _excess(rise: _Reals, centre: _Reals, margin: _Reals, floor_ms: float) -> tuple[_Reals, _Reals]:
+    """How far the medians are over their limits, and how far all four are: each by the one that is least so."""
+    in_ms = np.isnan(rise[..., _RELATIVE_MEDIAN, None])
+    allowed = margin[..., None] * np.where(in_ms, _SHARES_IN_MS, _SHARES_OVER_CPU)
+    allowed[..., :2] = np.maximum(allowed[..., :2], np.log1p(floor_ms / np.exp(centre[..., :2])))
+    excess = rise - allowed
+    return np.fmin(excess[..., _MEDIAN], excess[..., _RELATIVE_MEDIAN]), np.fmin.reduce(excess, axis=-1)
+
+
+def _low_median(samples: _Reals) -> _Reals:
+    """Of the last axis, without its NaNs. Of two middle ones the lower counts, as load only adds time."""
+    middle = np.maximum(np.count_nonzero(~np.isnan(samples), axis=-1, keepdims=True) - 1, 0) // 2
+    return np.take_along_axis(np.sort(samples, axis=-1), middle, axis=-1)[..., 0]
+
+
+def _texts(before: _Reals, now: _Reals) -> tuple[str, str, str]:
+    old, new = (f"{math.exp(sample[_MEDIAN]):.4g} ms" for sample in (before, now))
+    rise = np.exp(now - before)
+    if np.isnan(rise[_RELATIVE_MEDIAN]):
+        return old, new, f"the median went from {old} to {new} ({rise[_MEDIAN]:.2f}×)"
+    relative = " to ".join(f"{math.exp(sample[_RELATIVE_MEDIAN]):.2f}" for sample in (before, now))
+    factor = f"{rise[_RELATIVE_MEDIAN]:.2f}×"
+    return old, new, f"the median went from {old} to {new}, and from {relative} of the CPU's ({factor})"

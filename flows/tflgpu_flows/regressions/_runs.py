@@ -1,0 +1,97 @@
+"""Finds the runs to compare."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._job import Row
+from tflgpu_flows._store import Store
+from tflgpu_flows.regressions._settings import GateSettings
+
+_DERIVED_SERIES = re.compile(r"-[0-9a-f]{8}(\+|$)")
+
+
+def read_runs(store: Store) -> list[Row]:
+    """The oldest first, with `config` and `libraries` parsed."""
+    store.check()
+    rows = store.read("runs").sort_by([("started_at", "ascending"), ("run_id", "ascending")]).to_pylist()
+    for row in rows:
+        row |= {"config": _object(row["config_json"]), "libraries": _object(row["library_versions_json"])}
+    return list({row["run_id"]: row for row in rows}.values())
+
+
+def complete_runs(runs: Sequence[Row], series: str) -> list[Row]:
+    return [run for run in runs if run["complete"] and run["series"] == series]
+
+
+def find_run(runs: Sequence[Row], prefix: str, series: str | None = None) -> Row:
+    found = [run for run in runs if prefix and run["run_id"].startswith(prefix)]
+    if not found:
+        raise UsageError(f"there is no run {prefix!r}; the latest are {_latest_ids(runs) or 'none'}")
+    if len(found) > 1:
+        raise UsageError(f"{prefix!r} begins the ids of {len(found)} runs, such as {_latest_ids(found)}")
+    (run,) = found
+    if not run["complete"]:
+        raise UsageError(f"the run {run['run_id']} is incomplete: let it end, or finish it with --resume")
+    if series not in (None, run["series"]):
+        raise UsageError(f"the run {run['run_id']} is of the series {run['series']!r}, not {series!r}")
+    return run
+
+
+def latest_run(runs: Sequence[Row], series: str | None) -> tuple[Row, list[str]]:
+    """The default head, and what the user should know of the runs that were passed over."""
+    complete = [run for run in runs if run["complete"] and series in (None, run["series"])]
+    if not complete:
+        known = ", ".join(sorted({repr(run["series"]) for run in runs if run["complete"]}))
+        if known:
+            raise UsageError(f"the series {series!r} has no complete run; those that have are {known}")
+        raise UsageError("the results folder has no complete run")
+    head, notes = complete[-1], []
+    named = [run for run in complete if not _is_ad_hoc(run)]
+    if named and _is_ad_hoc(head) and len(complete_runs(runs, head["series"])) == 1:
+        notes.append(
+            f"The latest run, {head['run_id']}, is ad hoc and has nothing to be compared with, "
+            f"so this is the series {named[-1]['series']}."
+        )
+        head = named[-1]
+    later = [
+        run for run in runs[runs.index(head) :] if not run["complete"] and series in (None, run["series"])
+    ]
+    if later:
+        notes.append(f"Later runs are incomplete, and were left out: {_latest_ids(later)}.")
+    return head, notes
+
+
+def settings_of(run: Row) -> GateSettings:
+    """Keys that a newer tflgpu stored are left out."""
+    stored = run["config"].get("gate") or {}
+    try:
+        return GateSettings(**{name: stored[name] for name in GateSettings.model_fields if name in stored})
+    except (ValidationError, TypeError) as error:
+        raise UsageError(f"the run {run['run_id']} has unusable gate settings: {stored}") from error
+
+
+def selectors_of(run: Row) -> frozenset[str]:
+    """The devices as they were asked for, with the empty text for the default one."""
+    asked = run["config"].get("devices") or [run["config"].get("device")]
+    return frozenset("" if selector is None else str(selector).lower() for selector in asked)
+
+
+def _is_ad_hoc(run: Row) -> bool:
+    return bool(_DERIVED_SERIES.search(run["series"]) if run["ad_hoc"] is None else run["ad_hoc"])
+
+
+def _latest_ids(runs: Sequence[Row]) -> str:
+    return ", ".join(run["run_id"] for run in runs[-3:])
+
+
+def _object(text: str | None) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text or "")
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
