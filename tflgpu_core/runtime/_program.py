@@ -13,8 +13,9 @@ import pyopencl as cl
 from tflgpu_core._errors import DeviceError
 from tflgpu_core.graph._ir import Graph
 from tflgpu_core.runtime._binaries import built
+from tflgpu_core.runtime._calls import Chooser
 from tflgpu_core.runtime._code import Call, Code, Instruction, Repeat
-from tflgpu_core.runtime._codegen import Chooser, generate
+from tflgpu_core.runtime._codegen import generate
 from tflgpu_core.runtime._executor import Executor
 from tflgpu_core.runtime._launchers import DirectLauncher, Dispatcher, Launcher
 from tflgpu_core.runtime._memory import Block

@@ -15,7 +15,7 @@ import pyopencl as cl
 from tflgpu_core._errors import DeviceError
 from tflgpu_core.runtime._binaries import identify
 from tflgpu_core.runtime._cache import Cache, make_key
-from tflgpu_core.runtime._codegen import Chooser
+from tflgpu_core.runtime._calls import Chooser
 from tflgpu_core.runtime._program import Program
 from tflgpu_core.runtime._trial import Trial
 from tflgpu_kernels._kernel import Kernel

@@ -1,0 +1,52 @@
+"""Where, and as which type, each value of a graph is stored."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from tflgpu_core.graph._ir import Graph, Loop, Node, Value
+from tflgpu_core.runtime._code import Ref
+from tflgpu_kernels._formula import FLOAT16, FLOAT32
+
+
+class Homes:
+    """A value that was given no home is a block itself."""
+
+    def __init__(self, graph: Graph, half: bool, in_float: frozenset[int]) -> None:
+        self._half, self._in_float = half, in_float
+        self._at_an_edge = set(_edges(graph))
+        self._refs: dict[Value, Ref] = {}
+
+    def __getitem__(self, value: Value) -> Ref:
+        return self._refs.get(value) or Ref(value)
+
+    def __setitem__(self, value: Value, home: Ref) -> None:
+        self._refs[value] = home
+
+    def offer(self, value: Value, home: Ref) -> None:
+        """The first offer holds."""
+        self._refs.setdefault(value, home)
+
+    def is_half(self, node: Node) -> bool:
+        return self._half and self._in_float.isdisjoint(node.sources)
+
+    def settle(self, value: Value, writer: Node) -> Ref:
+        """The first node that writes a value decides its type."""
+        half = self.is_half(writer) and value.dtype == FLOAT32 and value not in self._at_an_edge
+        self.offer(value, Ref(Value(value.shape, FLOAT16) if half else value))
+        return self[value]
+
+    @contextlib.contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """Forgets the homes that the block gives."""
+        before = dict(self._refs)
+        yield
+        self._refs = before
+
+
+def _edges(graph: Graph) -> Iterator[Value]:
+    yield from graph.outputs
+    for node in graph.nodes:
+        if isinstance(node, Loop):
+            yield from (*node.initial, *node.sequences, *_edges(node.body))
