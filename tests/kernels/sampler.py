@@ -1,14 +1,9 @@
-"""Runs every kernel template on odd shapes against the IR's NumPy semantics.
+"""Runs every kernel template on odd shapes against the IR's NumPy semantics."""
 
-It is also a script, so that Oclgrind can watch it:  oclgrind python sampler.py TARGET
-"""
-
-import sys
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-import pyopencl as cl
 
 from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import call
@@ -119,18 +114,25 @@ def sample_graph(inner=False):
     return run_passes(b.graph(list(data), outputs))[0], list(data.values())
 
 
-def check(device, target, precision="fp32", choice=0):
+def describe(device, target, **changes):
+    return replace(describe_target(device, TARGETS[target]["schedule"]), **TARGETS[target] | changes)
+
+
+def chaining_small_tensors():
+    return mock.patch.object(_chain, "_MIN_TENSOR_BYTES", 0)
+
+
+def check(device, target, precision="fp32", choice=0, **changes):
     """Gives the program's source. `choice` picks among each schedule's candidates."""
 
     def pick(problem):
         return problem.kernel(choice % problem.kernel().choices)
 
     graph, inputs = sample_graph(inner=precision == "fp16")
-    described = replace(describe_target(device, TARGETS[target]["schedule"]), **TARGETS[target])
-    with mock.patch.object(_chain, "_MIN_TENSOR_BYTES", 0):
-        program = Program(
-            [graph], device, described, precision, share_memory=described.dispatched, choose=pick
-        )
+    described = describe(device, target, **changes)
+    share = described.dispatched and device.platform.name != "Oclgrind"  # It sees overruns of whole buffers.
+    with chaining_small_tensors():
+        program = Program([graph], device, described, precision, share_memory=share, choose=pick)
     # A half has 11 bits, and the errors of up to 261 weights add up.
     tolerance = 2e-3 if precision == "fp16" else 1e-5
     for actual, expected in zip(program.executors[0].run(inputs), interpret(graph, inputs), strict=True):
@@ -138,8 +140,3 @@ def check(device, target, precision="fp32", choice=0):
             actual, expected, rtol=0, atol=tolerance * np.abs(expected).max() * (actual.dtype == FLOAT32)
         )
     return program.source
-
-
-if __name__ == "__main__":
-    check(cl.get_platforms()[0].get_devices()[0], sys.argv[1])
-    print("agrees")

@@ -1,7 +1,3 @@
-import shutil
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import sampler
@@ -46,17 +42,6 @@ def test_equal_kernels_are_compiled_once(device):
         Program([graph, graph], opened, target, "fp32").source
         == Program([graph], opened, target, "fp32").source
     )
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
-@pytest.mark.parametrize("target", sampler.TARGETS)
-def test_no_template_leaves_its_buffers_or_races(target, tmp_path):
-    log = tmp_path / "log"
-    command = ["oclgrind", "--data-races", "--log", log, sys.executable, sampler.__file__, target]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert result.stdout == "agrees\n", result.stderr
-    assert log.read_text() == ""
 
 
 @pytest.mark.parametrize("name", ["exp", "tanh"])

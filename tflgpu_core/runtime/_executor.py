@@ -51,10 +51,8 @@ class Executor:
         self.constant_bytes = self._allocate({block: Block(block_bytes(block), 0, 0) for block in constants})
         self._write(constants, [np.ascontiguousarray(data) for data in constants.values()])
         self._launcher = make_launcher(self.names, [buffer for buffer, _ in self._places.values()])
-        # Some drivers finish compiling a kernel only at its first launch.
         self._write(code.inputs, [np.zeros(block.shape, block.dtype) for block in code.inputs])
-        self._launcher.prepare(self._each_once())(queue)
-        queue.finish()
+        self._launcher.warm_up(self._each_once(), queue)
         at_once = _launches(code.instructions) < _MAX_BATCH
         self._whole = self._launcher.prepare(next(self._batches(queue))) if at_once else None
 

@@ -21,6 +21,9 @@ class Launcher(Protocol):
     def prepare(self, work: Sequence[Bound]) -> Callable[[cl.CommandQueue], object]:
         """Gives a function that enqueues the work."""
 
+    def warm_up(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
+        """Launches each OpenCL kernel of the work, since some drivers finish compiling only then."""
+
     def time(self, work: Sequence[Bound], queue: cl.CommandQueue) -> list[float]:
         """Runs the work on a profiling queue, and gives the seconds of each piece."""
 
@@ -38,6 +41,10 @@ class DirectLauncher:
             for each, places in work
         ]
         return lambda queue: [step(queue) for step in steps]
+
+    def warm_up(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
+        self.prepare(work)(queue)
+        queue.finish()
 
     def time(self, work: Sequence[Bound], queue: cl.CommandQueue) -> list[float]:
         events = self.prepare(work)(queue)
@@ -98,6 +105,12 @@ class Dispatcher:
 
     def prepare(self, work: Sequence[Bound]) -> Callable[[cl.CommandQueue], cl.Event]:
         return self._prepare(work, apart=False)[0]
+
+    def warm_up(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
+        """There is only one kernel, and an empty table launches it as well as any."""
+        launch = self.prepare([])
+        launch(queue)
+        queue.finish()
 
     def time(self, work: Sequence[Bound], queue: cl.CommandQueue) -> list[float]:
         """Shares the launch's time out by the processor's cycle counter."""

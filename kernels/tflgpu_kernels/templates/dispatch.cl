@@ -1,7 +1,12 @@
 {# The one entry point of a dispatched program. `_dispatch.py` explains the table and the board. #}
+#define ARGUMENT(i) (__global void *)(buffers[command[4 + 2 * i]] + command[5 + 2 * i]), 0
+
+#if defined(__clang__) && defined(__x86_64__)
 #define PEEK(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define ADD(p, n) __atomic_add_fetch(p, n, __ATOMIC_ACQ_REL)
-#define ARGUMENT(i) (__global void *)(buffers[command[4 + 2 * i]] + command[5 + 2 * i]), 0
+#define CLAIM(p, ticket) __sync_bool_compare_and_swap(p, ticket, ticket + 1)
+#define CLEAR(p) __atomic_store_n(p, 0, __ATOMIC_RELAXED)
+#define CYCLES() __builtin_readcyclecounter()
 
 // A long wait suggests that the worker it waits for has no core, so this one offers its own: sched_yield.
 static void relax(const uint spins) {
@@ -11,6 +16,15 @@ static void relax(const uint spins) {
   if (spins >= {{ spins }}) __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
 #endif
 }
+#else
+// For checkers only: OpenCL 1.2's atomics do not promise that one work-group sees another's results.
+#define PEEK(p) atomic_add(p, 0)
+#define ADD(p, n) (atomic_add(p, n) + (n))
+#define CLAIM(p, ticket) (atomic_cmpxchg(p, ticket, ticket + 1) == ticket)
+#define CLEAR(p) atomic_xchg(p, 0)
+#define CYCLES() 0
+#define relax(spins)
+#endif
 
 static void copy_bytes(__global const uchar *from, int from_at, __global uchar *to, int to_at, int count) {
   int i = 0;
@@ -34,7 +48,7 @@ void dispatch(__global const int *table, __global int *board, __global ulong *cl
   __global char *buffers[] = { {%- for i in range(buffers) %}buffer{{ i }}, {% endfor -%} };
   __global int *arrived = board, *left = board + 1, *done = board + {{ line }}, *claimed = board + {{ 2 * line }};
   const int me = ADD(arrived, 1) - 1;
-  if (me == 0) clock[0] = __builtin_readcyclecounter();
+  if (me == 0) clock[0] = CYCLES();
   for (int phase = 0, base = 0; me < {{ workers }} && phase < table[0]; ++phase) {
     __global const int *entry = table + 1 + 3 * phase;
     const int items = entry[2], share = (items + {{ workers - 1 }}) / {{ workers }}, end = base + share;
@@ -43,18 +57,18 @@ void dispatch(__global const int *table, __global int *board, __global ulong *cl
       const int owner = (me + other) % {{ workers }};
       __global int *next = claimed + owner * {{ line }};
       for (int ticket = PEEK(next); ticket < end; ticket = PEEK(next)) {
-        if (!__sync_bool_compare_and_swap(next, ticket, ticket + 1)) continue;
+        if (!CLAIM(next, ticket)) continue;
         const int item = owner * share + ticket - base;
         for (int at = entry[0]; item < items && at < entry[1]; at += table[at]) run(buffers, table + at, item);
         ++finished;
       }
     }
     base = end;
-    if (finished && ADD(done, finished) == end * {{ workers }}) clock[phase + 1] = __builtin_readcyclecounter();
+    if (finished && ADD(done, finished) == end * {{ workers }}) clock[phase + 1] = CYCLES();
     for (uint spins = 0; PEEK(done) < end * {{ workers }}; ++spins) relax(spins);
   }
   if (ADD(left, 1) == get_global_size(0)) {
-    *arrived = *left = *done = 0;
-    for (int owner = 0; owner < {{ workers }}; ++owner) claimed[owner * {{ line }}] = 0;
+    CLEAR(arrived), CLEAR(left), CLEAR(done);
+    for (int owner = 0; owner < {{ workers }}; ++owner) CLEAR(claimed + owner * {{ line }});
   }
 }

@@ -1,0 +1,56 @@
+import functools
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import sampler
+
+from tflgpu_kernels._render import TEMPLATES
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed"),
+]
+
+CPU = "avx2, launched"
+CASES = [
+    *(("defaults", target) for target in sampler.TARGETS),
+    ("half_storage", CPU),
+    ("half_storage", "small gpu"),
+    ("half_arithmetic", "small gpu"),
+    ("half_arithmetic", "large gpu"),
+    ("candidates", CPU),
+    ("candidates", "large gpu"),
+    ("dispatched", CPU),
+    ("dispatched_by_phase", CPU),
+]
+
+
+@functools.cache
+def watch(case, target):
+    """Gives Oclgrind's complaints, and the templates that it saw."""
+    races = [] if case == "dispatched" else ["--data-races"]
+    with tempfile.NamedTemporaryFile("r") as log:
+        oclgrind = ["oclgrind", *races, "--num-threads", "2", "--max-errors", "5", "--log", log.name]
+        script = [sys.executable, Path(__file__).with_name("watched.py"), case, target]
+        result = subprocess.run([*oclgrind, *script], capture_output=True, text=True, timeout=900)
+        complaints = log.read()
+    assert result.returncode == 0, complaints + result.stderr
+    return complaints, result.stdout.split()
+
+
+@pytest.mark.parametrize(("case", "target"), CASES)
+def test_no_kernel_leaves_its_buffers_or_races(case, target):
+    assert watch(case, target)[0] == ""
+
+
+def test_every_template_is_watched():
+    assert {name for case in CASES for name in watch(*case)[1]} == set(TEMPLATES.list_templates())
+
+
+@pytest.mark.parametrize(("fault", "complaint"), [("overrun", "Invalid write"), ("race", "data race")])
+def test_a_planted_fault_is_seen(fault, complaint):
+    assert complaint in watch(fault, CPU)[0]
