@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -22,6 +23,7 @@ _STORAGE = {
 }
 
 
+@functools.cache  # NumPy is slow to name a type.
 def storage(dtype: DType) -> str:
     return _STORAGE[dtype.name]
 

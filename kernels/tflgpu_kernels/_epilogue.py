@@ -6,13 +6,13 @@ the `head` primitive's result there.
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
 from tflgpu_kernels import _c
-from tflgpu_kernels._formula import BOOL, DType, Map, Step, View, row_major_strides, whole_box
+from tflgpu_kernels._formula import BOOL, DType, Map, Shape, Step, View, row_major_strides, whole_box
 from tflgpu_kernels._functions import FUNCTIONS
-from tflgpu_kernels._kernel import Operand
 
 _MAY_OVERFLOW = ("add", "sub", "mul", "neg")
 
@@ -20,7 +20,7 @@ _MAY_OVERFLOW = ("add", "sub", "mul", "neg")
 @dataclass(frozen=True)
 class Epilogue:
     tail: Map
-    operands: tuple[Operand, ...]
+    operands: tuple[DType, ...]  # As they are stored.
     lanes: int
     aligned: bool  # Whether `lanes` divides every `col`.
     store: View | None = None
@@ -113,7 +113,7 @@ class Epilogue:
     def _unguarded(self, step: Step, view: View) -> str:
         stride = view.strides[-1]
         if step.op == "load" and stride == 1:
-            dtype = self.operands[step.slot].dtype
+            dtype = self.operands[step.slot]
             return _c.load(
                 f"in{step.slot}", self._address(view, 0), dtype, self.lanes, self._is_aligned(view)
             )
@@ -129,15 +129,10 @@ class Epilogue:
         address = self._address(view, lane)
         if step.op == "index":
             return f"({address})"
-        return _c.load(f"in{step.slot}", address, self.operands[step.slot].dtype, 1, False)
+        return _c.load(f"in{step.slot}", address, self.operands[step.slot], 1, False)
 
     def _address(self, view: View, lane: int) -> str:
-        rows = Map(self.tail.shape[:-1], (Step("index", BOOL, view=View(0, view.strides[:-1])),)).coalesced()
-        merged = rows.steps[0].view
-        assert merged is not None
-        terms = [
-            _scaled(_coordinate(rows.shape, axis), step) for axis, step in enumerate(merged.strides) if step
-        ]
+        terms = [*_row_terms(self.tail.shape[:-1], view.strides[:-1])]
         if view.strides[-1]:
             terms.append(_scaled("col", view.strides[-1]))
         offset = view.offset + lane * view.strides[-1]
@@ -156,7 +151,17 @@ class Epilogue:
         return guards
 
 
-def _coordinate(shape: tuple[int, ...], axis: int) -> str:
+@functools.lru_cache(maxsize=256)
+def _row_terms(shape: Shape, strides: Shape) -> tuple[str, ...]:
+    rows = Map(shape, (Step("index", BOOL, view=View(0, strides)),)).coalesced()
+    merged = rows.steps[0].view
+    assert merged is not None
+    return tuple(
+        _scaled(_coordinate(rows.shape, axis), step) for axis, step in enumerate(merged.strides) if step
+    )
+
+
+def _coordinate(shape: Shape, axis: int) -> str:
     divisor = row_major_strides(shape)[axis]
     text = "(uint)row" if divisor == 1 else f"(uint)row / {divisor}"
     if math.prod(shape[:axis]) > 1:

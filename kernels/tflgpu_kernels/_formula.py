@@ -34,7 +34,7 @@ def row_major_strides(shape: Shape) -> Shape:
 
 
 def whole_box(shape: Shape) -> Box:
-    return tuple((0, extent) for extent in shape)
+    return tuple([(0, extent) for extent in shape])
 
 
 class View(NamedTuple):
@@ -64,8 +64,8 @@ class View(NamedTuple):
         for (start, stop), stride in zip(self.box or whole_box(shape), self.strides, strict=True):
             if start >= stop:
                 return None
-            lowest += min(start * stride, (stop - 1) * stride)
-            highest += max(start * stride, (stop - 1) * stride)
+            lowest += stride * (start if stride > 0 else stop - 1)
+            highest += stride * (stop - 1 if stride > 0 else start)
         return lowest, highest
 
 

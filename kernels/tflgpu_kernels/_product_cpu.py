@@ -79,5 +79,5 @@ def schedule_on_cpu(product: Product, site: Site) -> Kernel:
         tiles_per_item=tiles_per_item,
         chunk_axis=chunk_axis,
         packed=weights.data is not None,
-        guarded=guarded,
+        guarded=frozenset(guarded),
     )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -22,6 +23,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
+    auto_reload=False,
 )
 
 
@@ -48,19 +50,51 @@ def render(
     *,
     in_half: bool = False,
     choices: int = 1,
-    **values: Any,
+    **values: Hashable,
 ) -> Kernel:
     """Makes a kernel. `pointers` names the operands and constants that the template itself reads.
 
     A product multiplies in the type `factor`: that of its sums, or half if `in_half`.
     """
-    epilogue = Epilogue(site.tail, site.operands, launch.lanes, launch.aligned, site.store)
+    operands = tuple(operand.dtype for operand in site.operands)
+    epilogue = Epilogue(site.tail, operands, launch.lanes, launch.aligned, site.store)
     arguments: dict[str, int | NDArray] = {**pointers, **epilogue.pointers}
     dtypes = {
-        name: site.operands[source].dtype if isinstance(source, int) else source.dtype
-        for name, source in arguments.items()
+        name: operands[each] if isinstance(each, int) else each.dtype for name, each in arguments.items()
     }
-    computed = dtypes[next(iter(pointers))] if pointers else site.tail.dtype
+    frame = _Frame(
+        epilogue,
+        tuple(math.copysign(1, step.value) for step in site.tail.steps),
+        tuple(dtypes.items()),
+        dtypes[next(iter(pointers))] if pointers else site.tail.dtype,
+        site.result,
+        site.target,
+        launch,
+        in_half,
+    )
+    source = _source(template, frame, **values)
+    return Kernel(
+        kind, source, launch.global_size, launch.local_size, tuple(arguments.values()), in_half, choices
+    )
+
+
+class _Frame(NamedTuple):
+    """All that a kernel's text depends on, besides its template's own values."""
+
+    epilogue: Epilogue
+    signs: tuple[float, ...]  # Of the literals, since formulas that differ in the sign of a zero are equal.
+    pointers: tuple[tuple[str, DType], ...]
+    computed: DType
+    result: DType
+    target: Target
+    launch: Launch
+    in_half: bool
+
+
+@functools.lru_cache(maxsize=512)  # Models repeat their layers.
+def _source(template: str, frame: _Frame, /, **values: Hashable) -> str:
+    epilogue, _, pointers, computed, result, target, launch, in_half = frame
+    dtypes = dict(pointers)
 
     def load(
         pointer: str,
@@ -89,15 +123,15 @@ def render(
             f"{NAME}_finish({', '.join([*epilogue.pointers, 'out', row, col, *([head] if head else [])])});"
         )
 
-    source = fill(
+    return fill(
         template,
-        staged=site.target.staged,
-        is_cpu=site.target.is_cpu,
-        global_id=("id{}" if site.target.staged else "GLOBAL_ID({})").format,
+        staged=target.staged,
+        is_cpu=target.is_cpu,
+        global_id=("id{}" if target.staged else "GLOBAL_ID({})").format,
         name=NAME,
-        storage={name: _c.storage(dtype) for name, dtype in {**dtypes, "out": site.result}.items()},
+        storage={name: _c.storage(dtype) for name, dtype in {**dtypes, "out": result}.items()},
         epilogue=epilogue,
-        statements=epilogue.statements(site.result),
+        statements=epilogue.statements(result),
         local_size=launch.local_size,
         lanes=launch.lanes,
         scalar=_c.register(computed),
@@ -112,9 +146,6 @@ def render(
         combine=functools.partial(_combine, computed),
         neutral=lambda combiner: _c.literal(neutral_element(combiner, computed), computed),
         **values,
-    )
-    return Kernel(
-        kind, source, launch.global_size, launch.local_size, tuple(arguments.values()), in_half, choices
     )
 
 

@@ -28,7 +28,7 @@ def schedule_concat(primitive: Concat, site: Site) -> Kernel:
     lanes = math.gcd(choose_lanes(primitive.shape[-1], site.target), *primitive.widths)
     grid = make_grid(primitive.rows, primitive.shape[-1], site.target, cost=2, lanes=lanes)
     pointers = {f"part{slot}": slot for slot in range(len(primitive.widths))}
-    parts = list(zip(pointers, primitive.widths, itertools.accumulate(primitive.widths), strict=True))
+    parts = tuple(zip(pointers, primitive.widths, itertools.accumulate(primitive.widths), strict=True))
     return render("concat", "concat.cl", site, grid.launch, pointers, grid=grid, parts=parts)
 
 

@@ -77,6 +77,6 @@ def schedule_window(primitive: Depthwise | Pool, site: Site) -> Kernel:
         strip=strip,
         strips=len(starts),
         unrolled=unrolled,
-        columns=columns,
-        guarded={column for column in columns if leftmost + column < 0 or rightmost + column >= width},
+        columns=tuple((column, tuple(readers)) for column, readers in columns.items()),
+        guarded=frozenset(each for each in columns if leftmost + each < 0 or rightmost + each >= width),
     )

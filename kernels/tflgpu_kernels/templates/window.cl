@@ -37,7 +37,7 @@
 {% endfor %}
 {% endif %}
           {{ vector }} value;
-{% for column, readers in columns.items() %}
+{% for column, readers in columns %}
           value = inside{{ " && WITHIN(ix + %d, %d)" % (column, width) if column in guarded else "" }}
               ? {{ load("x", "at + %d" % (column * channels)) }} : ({{ vector }})({{ neutral(combiner) }});
 {% for output, tap in readers %}
