@@ -10,6 +10,7 @@ from tflgpu_core.graph._printer import format_graph
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import definition_of
 from tflgpu_core.passes._pipeline import PassReport, run_passes
+from tflgpu_core.planning._costs import pay_for_constants
 from tflgpu_core.planning._partition import Segment
 from tflgpu_core.planning._plan import Plan
 
@@ -28,15 +29,24 @@ class Transformed:
 
 def transform(plan: Plan, disabled_passes: Collection[str] = ()) -> Transformed:
     result = Transformed(plan, [], [])
-    for number, segment in enumerate(segment for segment in plan.segments if segment.on_gpu):
-        graph, reports = run_passes(_lower(plan, segment), disabled_passes)
+    builder = plan.scope.builder
+    builder.budget.renew()  # A plan may be transformed any number of times.
+    lowered = [_lower(plan, segment) for segment in plan.segments if segment.on_gpu]
+    pay_for_constants(builder, lowered)
+    for number, unoptimised in enumerate(lowered):
+        graph, reports = run_passes(unoptimised, disabled_passes)
         result.graphs.append(graph)
         result.passes.extend((number, report) for report in reports)
     return result
 
 
 def _lower(plan: Plan, segment: Segment) -> Graph:
-    scope = plan.scope.static_part()
+    scope = plan.scope
+    if len(plan.segments) == 1 and all(op.on_gpu for op in plan.ops) and not scope.variables.declared:
+        # Nothing cuts the graph that planning built on trial, so that is the one.
+        taken = [scope.stored(index) for index in segment.inputs]
+        return scope.builder.graph(taken, [scope.stored(index) for index in segment.outputs])
+    scope = scope.static_part()
     inputs = [
         # A constant that a CPU op computes stays a constant, so what arrives for it goes unread.
         scope.builder.input(plan.scope.shape(index), plan.scope.stored(index).dtype)
