@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from tflgpu_core._errors import UsageError
+from tflgpu_core._limits import Limits
 from tflgpu_core.planning._options import OpChoice
 from tflgpu_core.planning._plan import InputShapes, make_plan
 from tflgpu_core.planning._transform import transform
@@ -31,6 +33,7 @@ def compile_model(
     quantized_ops: bool = True,
     keep_fp32: OpChoice = (),
     tune: bool | float = False,
+    limits: Mapping[str, int] | None = None,
 ) -> CompiledModel:
     """Compiles a .tflite file, given as a path or as bytes. Ops that cannot go to the device run in LiteRT.
 
@@ -48,6 +51,7 @@ def compile_model(
         keep_fp32: Op names and node indices that keep float32 under the precision "fp16".
         tune: Seconds to spend on a search for faster kernels, or True for 60. Winners are stored, and
             0 uses those without searching. False gives the default kernels.
+        limits: Changes to the bounds on what a file may ask for, such as {"ops": 10_000}.
     """
     # Planning needs no device, so importing the package loads no driver.
     from tflgpu_core.runtime._compiled import CompiledModel
@@ -58,7 +62,7 @@ def compile_model(
         raise UsageError(f"tune is True, False or a number of seconds, not {tune!r}")
     tune_seconds = None if tune is False else _TUNE_SECONDS if tune is True else float(tune)
     plan = make_plan(
-        read_model(model),
+        read_model(model, Limits.of(limits)),
         profile=profile,
         signature=signature,
         input_shapes=input_shapes,

@@ -14,9 +14,8 @@ from tflgpu_core.diagnosis._diagnose import diagnose
 from tflgpu_core.diagnosis._files import FILE_NAMES, files_of, toml_lines
 from tflgpu_core.diagnosis._finding import Diagnosis
 from tflgpu_core.diagnosis._peer import diagnose_peer
-from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._plan import Plan
 from tflgpu_core.runtime._compiled import CompiledModel
-from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_steps
 from tflgpu_core.validation._reference import Reference, step_count
 from tflgpu_flows._job import PEERS, Job, JobEndedError, Row
@@ -72,7 +71,7 @@ class _Examiner:
     def parse(self) -> list[str]:
         """Gives the names of the custom ops."""
         job = self._job
-        self._plan = make_plan(read_model(job.entry.path), **job.plan_options)
+        self._plan = job.make_plan()
         self._steps = make_steps(self._plan, job.seed, step_count(self._plan), job.entry.inputs)
         return sorted({op.op for op in self._plan.ops if op.is_custom})
 

@@ -11,6 +11,7 @@ from tflgpu_core._limits import Limits
 from tflgpu_flows._host import usable_cores
 
 if TYPE_CHECKING:
+    from tflgpu_core.planning._plan import Plan
     from tflgpu_core.runtime._devices import Device
     from tflgpu_core.validation._input_spec import InputSpec
     from tflgpu_core.validation._tolerances import ToleranceOverride
@@ -87,6 +88,13 @@ class Job:
         """The keywords of `make_plan`."""
         names = ("signature", "input_shapes", "keep_on_cpu", "max_partitions", "quantized_ops", "keep_fp32")
         return {"profile": self.profile} | {name: getattr(self.entry, name) for name in names}
+
+    def make_plan(self) -> Plan:
+        """For a worker: it reads the model, under the entry's limits."""
+        from tflgpu_core.planning._plan import make_plan
+        from tflgpu_core.tflite._reader import read_model
+
+        return make_plan(read_model(self.entry.path, self.entry.limits), **self.plan_options)
 
     @property
     def build_options(self) -> dict[str, Any]:

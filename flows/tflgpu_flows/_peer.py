@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.runtime._litert_gpu import LiteRtGpuRunner
 from tflgpu_core.runtime._timing import time_alternating
-from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_steps
 from tflgpu_core.validation._peer import judge_peer
 from tflgpu_core.validation._reference import Reference, step_count
@@ -27,7 +25,7 @@ class _Accelerator:
 
     def load(self) -> Row:
         job = self._job
-        self._plan = plan = make_plan(read_model(job.entry.path), **job.plan_options)
+        self._plan = plan = job.make_plan()
         self._runner = LiteRtGpuRunner(
             bytes(plan.model.content), job.precision, plan.signature, plan.input_shapes
         )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from tflgpu_core._errors import TflgpuError
-from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._plan import Plan
 from tflgpu_core.runtime._interpreter import kernel_sets_of
-from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.tflite._foreign import advice_on
 from tflgpu_core.validation._inputs import make_steps
 from tflgpu_core.validation._reference import Reference, run_reference, step_count
 from tflgpu_flows._job import Job, JobEndedError, explain
@@ -21,7 +21,7 @@ class _Interpreter:
 
     @cached_property
     def _plan(self) -> Plan:
-        return make_plan(read_model(self._job.entry.path), **self._job.plan_options)
+        return self._job.make_plan()
 
     def run(self, kernel_set: str) -> Reference:
         try:
@@ -49,7 +49,9 @@ def collect_references(job: Job, custom_ops: Sequence[str]) -> list[Reference]:
             raise failure
     named = f" (its custom ops: {', '.join(custom_ops)})" if custom_ops else ""
     cause = failures[kernel_sets[0]].message
-    raise JobEndedError("no_reference", f"no CPU interpreter can run it{named}: {cause}")
+    raise JobEndedError(
+        "no_reference", f"no CPU interpreter can run it{named}{advice_on(custom_ops)}: {cause}"
+    )
 
 
 def _attempt(job: Job, kernel_sets: Sequence[str], failures: dict[str, JobEndedError]) -> list[Reference]:

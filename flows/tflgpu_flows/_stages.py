@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._plan import Plan
 from tflgpu_core.planning._transform import Transformed, transform
 from tflgpu_core.runtime._compiled import CompiledModel, describe_compiled, profile_kernels
 from tflgpu_core.runtime._roofline import Roofline, kernel_rates
 from tflgpu_core.runtime._timing import Timing, time_alternating
-from tflgpu_core.tflite._reader import read_model
 from tflgpu_core.validation._inputs import make_steps
 from tflgpu_core.validation._reference import Reference, step_count, timed_cpu_runner
 from tflgpu_core.validation._verdict import tolerances_for, validate
@@ -45,12 +44,11 @@ class Stages:
         self._job = job
 
     def parse(self, sha256: str | None) -> Findings:
-        entry = self._job.entry
-        model = read_model(entry.path)
+        self._plan = plan = self._job.make_plan()
+        entry, model = self._job.entry, plan.model
         found = hashlib.sha256(model.content).hexdigest()
         if sha256 not in (None, found):
             raise InvalidModelError(f"the file's sha256 is {found}, but {sha256} was expected")
-        self._plan = plan = make_plan(model, **self._job.plan_options)
         tolerances_for(plan, self._job.precision, entry.tolerances)  # An unknown output ends the job early.
         columns = {
             "sha256": found,

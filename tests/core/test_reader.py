@@ -94,11 +94,11 @@ def test_a_damaged_model_is_refused_with_the_cause(part, field, value, message):
 
 def test_what_is_no_model_is_refused_with_the_cause(tmp_path):
     (tmp_path / "empty").touch()
-    (tmp_path / "page").write_text("<html>Not found</html>")
+    (tmp_path / "page").write_text("Not found")
     causes = {
         "missing": "does not exist",
         "empty": "is empty",
-        "page": "not a TFLite.*<html>",
+        "page": "not a TFLite.*Not found",
         ".": "regular file",
     }
     for name, message in causes.items():

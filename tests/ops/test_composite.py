@@ -95,6 +95,6 @@ test_refusals = refusal_test(
         ),
         "of subgraph 1 has no value": wrapping(lambda body, x: body.tensor(SHAPE)),
         "must nest at most 16 deep": chain(17, 1),
-        "expand to at most 100,000 ops": chain(12, 4),
+        "expand to at most 100,000 ops": chain(9, 4),
     }
 )

@@ -5,13 +5,16 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Container, Sequence
+from typing import cast
 
 import numpy as np
 import numpy.typing as npt
 
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core.graph._evaluate import evaluate
+from tflgpu_core._limits import MAX_RANK, Budget
+from tflgpu_core.graph._evaluate import evaluate, work_of
 from tflgpu_core.graph._expr import Array, Call, Expr, Iota, Literal, broadcast_shapes
+from tflgpu_core.graph._invariants import MAX_ELEMENTS, address_range
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value
 from tflgpu_kernels._formula import BOOL, DType, Map, NDArray, Shape, Step, StepList, View, row_major_strides
 from tflgpu_kernels._primitives import (
@@ -25,8 +28,6 @@ from tflgpu_kernels._primitives import (
     neutral_element,
 )
 
-# Kernels address with 32-bit integers.
-MAX_ELEMENTS = 2**31 - 1
 # A longer reduction is done in two stages, which is more parallel and rounds less.
 _LONG_REDUCTION = 4096
 
@@ -35,8 +36,14 @@ class Unsupported(Exception):
     """The op is valid, but this engine cannot run it. The message is the reason."""
 
 
+def require_addressable(elements: int) -> None:
+    if elements > MAX_ELEMENTS:
+        raise Unsupported(f"tensors must have at most {MAX_ELEMENTS:,} elements")
+
+
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget | None = None) -> None:
+        self.budget = budget or Budget()
         self.source = -1  # The op being lowered.
         self._nodes: list[Node | Loop] = []
         self._positions: dict[Value, int] = {}
@@ -49,7 +56,18 @@ class Builder:
 
     def constant(self, values: npt.ArrayLike, dtype: DType | None = None) -> Array:
         data = np.asarray(values, dtype)
-        return Array(data.shape, data.dtype, Value(data.shape, data.dtype, data))
+        self.pay(memory=data.nbytes)
+        return Array.holding(data)
+
+    def pay(self, memory: int = 0, work: int = 0) -> None:
+        """Call it ahead of any computing on the host whose cost the file can choose."""
+        if memory:
+            self.budget.spend("constant_bytes", memory, "the bytes of constants, once worked out")
+        if work:
+            self.budget.spend("constant_work", work, "the operations needed to work out constants")
+
+    def pay_to_evaluate(self, node: Node) -> None:
+        self.pay(node.output.size * node.output.dtype.itemsize, work_of(node.primitive))
 
     def is_static(self, array: Array) -> bool:
         """Whether the array follows from constants alone."""
@@ -61,8 +79,10 @@ class Builder:
         def data(value: Value) -> NDArray:
             return self._evaluated[value] if value.data is None else value.data
 
-        for node in self._ancestors([array.value], skip=self._evaluated):
-            assert isinstance(node, Node)
+        nodes = cast(list[Node], self._ancestors([array.value], skip=self._evaluated))  # No loop is static.
+        for node in nodes:
+            self.pay_to_evaluate(node)
+        for node in nodes:
             operands = [data(value) for value in node.inputs]
             self._evaluated[node.output] = evaluate(node.primitive, operands, node.output.dtype)
         return data(array.value).reshape(array.shape)
@@ -97,12 +117,15 @@ class Builder:
         size = math.prod(shape)
         if min(shape, default=0) < 0:
             raise InvalidModelError(f"the result would have the shape {list(shape)}")
-        if max(size, *(operand.size for operand in operands), 0) > MAX_ELEMENTS:
-            raise Unsupported(f"tensors must have at most {MAX_ELEMENTS:,} elements")
+        if len(shape) > MAX_RANK:
+            raise Unsupported(f"it must need at most {MAX_RANK} axes")
+        require_addressable(max(math.prod(filter(None, shape)), *(operand.size for operand in operands), 0))
         if size == 0:
             return self.constant(np.zeros(shape, dtype))
         if not isinstance(primitive, Map) and any(operand.size == 0 for operand in operands):
             return self.full(shape, 0, dtype)
+        if address_range(primitive) > MAX_ELEMENTS:
+            raise Unsupported("its window or its positions must lie within reach of 32-bit numbers")
         inputs, output = tuple(item.value for item in operands), Value(shape, dtype)
         if all(map(self.is_static, operands)):
             # Weights that many ops or steps share are transposed or widened once.
@@ -232,6 +255,7 @@ class Builder:
         parts = [part for part in parts if part.size] or [self.full(shape, 0, first.dtype)]
         if len(parts) == 1:
             return parts[0]
+        self.pay(work=sum(part.size for part in parts if part.value.data is not None))
         contents = [i for i, part in enumerate(parts) if part.value.data is None or part.value.data.any()]
         if len(contents) == 1:  # Joining zeros is padding, which fuses into its reader.
             sides = parts[: contents[0]], parts[contents[0] + 1 :]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import assert_never
 
@@ -34,12 +36,21 @@ _COMBINERS: dict[Combiner, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
+_WORK_PER_CALL = 4096
 
 
 def evaluate(primitive: Primitive, operands: Sequence[NDArray], dtype: DType) -> NDArray:
     with np.errstate(all="ignore"):
         result = _evaluate(primitive, [operand.ravel() for operand in operands])
         return np.asarray(result, dtype, order="C").reshape(primitive.shape)
+
+
+def work_of(primitive: Primitive) -> int:
+    """About how many operations on elements `evaluate` takes as long as."""
+    calls = len(primitive.steps) if isinstance(primitive, Map) else 4
+    if isinstance(primitive, Conv | Depthwise | Pool):
+        calls *= primitive.window.taps
+    return max(primitive.flops, math.prod(primitive.shape)) + _WORK_PER_CALL * calls
 
 
 def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
@@ -64,7 +75,7 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
             taps = _taps(
                 operands[0].reshape(op.image), op.window, neutral_element(op.combiner, operands[0].dtype)
             )
-            return np.asarray(_COMBINERS[op.combiner].reduce(list(taps)))
+            return np.asarray(functools.reduce(_COMBINERS[op.combiner], taps))
         case Resample():
             return _interpolate(_interpolate(operands[0].reshape(op.image), operands[2], 2), operands[1], 1)
         case Reduce():

@@ -6,14 +6,13 @@ An expression computes nothing; `Builder.compute` turns a whole one into a singl
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._ir import Value
-from tflgpu_kernels._formula import BOOL, INT32, DType, Shape
+from tflgpu_kernels._formula import BOOL, INT32, DType, NDArray, Shape
 from tflgpu_kernels._functions import FUNCTIONS
 
 
@@ -85,6 +84,10 @@ class Array(Expr):
     def of(cls, value: Value) -> Array:
         return cls(value.shape, value.dtype, value)
 
+    @classmethod
+    def holding(cls, data: NDArray) -> Array:
+        return cls.of(Value(data.shape, data.dtype, data))
+
     def reshape(self, *shape: int) -> Array:
         if math.prod(shape) != self.size or min(shape, default=0) < 0:
             raise InvalidModelError(f"cannot reshape {list(self.shape)} to {list(shape)}")
@@ -119,10 +122,10 @@ class Iota(Expr):
 def broadcast_shapes(left: Shape, right: Shape) -> Shape:
     if left == right or not right:
         return left
-    try:
-        return np.broadcast_shapes(left, right)
-    except ValueError:
-        raise InvalidModelError(f"shapes {list(left)} and {list(right)} do not broadcast") from None
+    pairs = list(itertools.zip_longest(reversed(left), reversed(right), fillvalue=1))
+    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        raise InvalidModelError(f"shapes {list(left)} and {list(right)} do not broadcast")
+    return tuple(second if first == 1 else first for first, second in reversed(pairs))
 
 
 def _unify(terms: tuple[Term, ...]) -> tuple[Expr, ...]:

@@ -8,7 +8,28 @@ from collections.abc import Iterable
 from tflgpu_core._errors import TflgpuError
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value, row_pitch
 from tflgpu_kernels._formula import Map
-from tflgpu_kernels._primitives import MAX_OPERANDS, Fused
+from tflgpu_kernels._primitives import MAX_OPERANDS, Conv, Depthwise, Fused, Pool, Primitive, Resample
+
+# Kernels address with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+_EXACT_IN_FLOAT = 2**24
+
+
+def address_range(primitive: Primitive) -> float:
+    """How far apart the addresses lie that a kernel works out, those that it then masks included."""
+    if isinstance(primitive, Resample):  # It clamps positions as floats.
+        return math.inf if max(primitive.image[1:3]) > _EXACT_IN_FLOAT else 0
+    if not isinstance(primitive, Conv | Depthwise | Pool):
+        return 0
+    window, (batch, *extents, channels) = primitive.window, primitive.image
+    axes = zip(
+        extents, window.before, window.output, window.stride, window.size, window.dilation, strict=True
+    )
+    height, width = (
+        max(extent + abs(before), outputs * stride + size * dilation)
+        for extent, before, outputs, stride, size, dilation in axes
+    )
+    return int((((batch - 1) * extents[0] + height) * extents[1] + width) * channels)
 
 
 def check_graph(graph: Graph, after: str, outside: Iterable[Value] = ()) -> None:
@@ -50,6 +71,8 @@ def _node_fault(node: Node) -> str | None:
     primitive = node.primitive
     if math.prod(primitive.shape) != node.output.size:
         return "does not fill its result"
+    if max(value.size for value in (node.output, *node.inputs)) > MAX_ELEMENTS:
+        return "is too large to address"
     if len(node.inputs) > MAX_OPERANDS:
         return "has too many operands"
     if isinstance(primitive, Map):

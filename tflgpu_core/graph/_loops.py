@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tflgpu_core.graph._all_steps import for_all_steps
-from tflgpu_core.graph._builder import MAX_ELEMENTS, Builder, Unsupported
+from tflgpu_core.graph._builder import Builder, require_addressable
+from tflgpu_core.graph._evaluate import work_of
 from tflgpu_core.graph._expr import Array, Expr
 from tflgpu_core.graph._interpret import interpret
 from tflgpu_core.graph._ir import Graph, Loop, Node, Value, row_pitch
 from tflgpu_kernels._formula import NDArray
 
+_WORK_PER_STEP = 1 << 14  # What Python itself takes.
 # From the carried values and one step of each sequence, to the next carried values and what is stacked.
 Step = Callable[[list[Array], list[Array]], tuple[Sequence[Expr], Sequence[Expr]]]
 
@@ -58,7 +60,15 @@ class Trace:
         """Computes at compile time outputs that need only these inputs. They come out flat."""
         graph = self._builder.graph(inputs, outputs, self._start)
         outside = {value: self._builder.static_data(Array.of(value)) for value in graph.captured}
-        return lambda *arrays: [result.ravel() for result in interpret(graph, arrays, outside)]
+        nodes = [node for node in graph.nodes if isinstance(node, Node)]
+        self._builder.pay(memory=sum(node.output.size * node.output.dtype.itemsize for node in nodes))
+        work = sum(work_of(node.primitive) for node in nodes) + _WORK_PER_STEP
+
+        def compute(*arrays: NDArray) -> list[NDArray]:
+            self._builder.pay(work=work)
+            return [result.ravel() for result in interpret(graph, arrays, outside)]
+
+        return compute
 
     def close(
         self,
@@ -137,6 +147,5 @@ class Trace:
 
 def _stack(row: Value, rows: int) -> Value:
     stack = Value((rows, row_pitch(row.size)), row.dtype)
-    if stack.size > MAX_ELEMENTS:
-        raise Unsupported(f"tensors must have at most {MAX_ELEMENTS:,} elements")
+    require_addressable(stack.size)
     return stack

@@ -13,13 +13,13 @@ from tflgpu_core.ops._registry import check_has_output, definition_of
 from tflgpu_core.ops._rules import COMMON_RULES, rule
 from tflgpu_core.ops._variables import Handle
 from tflgpu_core.tflite._callees import callees
-from tflgpu_core.tflite._model import Operator, Subgraph
+from tflgpu_core.tflite._foreign import advice_on
 from tflgpu_kernels._formula import BOOL
 
 Argument = Array | Handle
 
 _MAX_DEPTH = 16
-# A few nested calls that each call the next twice would otherwise expand without bound.
+# A larger call is left to the CPU, which does not inline it.
 _MAX_OPS = 100_000
 # A loop's condition is lowered before the loop, at the start of its body and at the end.
 _COPIES = {"condition": 3}
@@ -27,18 +27,15 @@ _COPIES = {"condition": 3}
 
 @rule(f"subgraphs must nest at most {_MAX_DEPTH} deep and expand to at most {_MAX_OPS:,} ops")
 def bounded_expansion(op: Op) -> bool:
-    pending: list[tuple[Operator, tuple[Subgraph, ...]]] = [(op.operator, (op.scope.subgraph,))]
-    total = 0
+    pending, total = [(op.operator, 1)], 0
     while pending:
-        operator, callers = pending.pop()
+        operator, depth = pending.pop()
         for role, body in callees(op.scope.model, operator).items():
-            if body in callers:
-                raise InvalidModelError(f"its {role} is recursive: subgraph {body.index} calls itself")
             inner = body.operators * _COPIES.get(role, 1)
             total += len(inner)
-            if total > _MAX_OPS or len(callers) > _MAX_DEPTH:
+            if total > _MAX_OPS or depth > _MAX_DEPTH:
                 return False
-            pending += ((each, (*callers, body)) for each in inner)
+            pending += ((each, depth + 1) for each in inner)
     return True
 
 
@@ -61,7 +58,8 @@ def as_condition(results: Sequence[Argument]) -> Array:
 def lower_inner(op: Op) -> None:
     definition = definition_of(op.operator)
     if definition is None:
-        raise Unsupported("there is no kernel for it")
+        advice = advice_on([op.operator.name])
+        raise Unsupported(f"there is no kernel for it{advice}")
     check_has_output(op.operator)
     if refusals := [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]:
         raise Unsupported("; ".join(refusals))
@@ -90,6 +88,7 @@ def inline(
         )
     for index, item in zip(body.inputs, given, strict=True):
         scope.define(index, item)
+    op.builder.budget.spend("ops", len(body.operators), "the ops that are inlined")
     for operator in body.operators:
         place = f"{operator} of subgraph {body.index}"
         try:

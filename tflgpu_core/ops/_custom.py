@@ -65,7 +65,7 @@ def _lower(function: CustomFunction, op: Op) -> list[Expr]:
         for position in range(len(op.operator.inputs))
     ]
     try:
-        returned = function(inputs, op.operator.custom_options, xp)
+        returned = function(inputs, bytes(op.operator.custom_options), xp)
         return [
             xp._unwrap(result) for result in (returned if isinstance(returned, list | tuple) else [returned])
         ]

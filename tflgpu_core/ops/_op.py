@@ -15,9 +15,12 @@ from tflgpu_core.graph._builder import Builder
 from tflgpu_core.graph._expr import Array, Expr, Literal, call
 from tflgpu_core.ops._quantization import dequantize, quantize
 from tflgpu_core.ops._variables import Handle, Variables, initial_state, tensor_handle
-from tflgpu_core.tflite._constants import constant_data
-from tflgpu_core.tflite._model import ABSENT, DTYPES, Model, Operator, Subgraph, Tensor
+from tflgpu_core.tflite._checks import check_size
+from tflgpu_core.tflite._constants import constant_data, decoding_bytes
+from tflgpu_core.tflite._model import ABSENT, DTYPES, PACKED_BITS, Model, Operator, Subgraph, Tensor
 from tflgpu_kernels._formula import BOOL, FLOAT32, NDArray, Shape
+
+_BYTES_PER_INT = 64  # In a Python list, or in the shape that is made of one.
 
 
 class Scope:
@@ -95,7 +98,9 @@ class Scope:
         if index not in self._stored:
             tensor = self.subgraph.tensors[index]
             if tensor not in self._constants:
-                self._constants[tensor] = self.builder.constant(constant_data(tensor))
+                if tensor.sparsity or tensor.type in PACKED_BITS:  # Any other stays in the file.
+                    self.builder.pay(memory=decoding_bytes(tensor))
+                self._constants[tensor] = Array.holding(constant_data(tensor))
             self._stored[index] = self._constants[tensor]
         return self._stored[index]
 
@@ -121,6 +126,7 @@ class Scope:
                 raise InvalidModelError(f"it gives a variable's handle, but {tensor} is {tensor.type}")
             self.handles[index] = result
             return
+        check_size(tensor, result.shape, self.model.limits)
         if on_grid and result.dtype == FLOAT32:
             result = self._real[tensor] = self.builder.compute(result)
         self._stored[index] = self._as_stored(tensor, result)
@@ -210,6 +216,7 @@ class Op:
 
     def data(self, position: int) -> NDArray:
         """The values of an input that a `known` rule has vouched for."""
+        self.builder.pay(work=self.stored(position).size)
         return self.builder.static_data(self.stored(position))
 
     def ints(self, position: int, count: int | None = None) -> list[int]:
@@ -219,6 +226,7 @@ class Op:
             raise InvalidModelError(
                 f"its input {position} must be {wanted}, not {values.dtype}{list(values.shape)}"
             )
+        self.builder.pay(memory=_BYTES_PER_INT * values.size)
         return list(values.ravel().tolist())
 
     def options(self, table: str) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from tflgpu_core.graph._builder import Builder
@@ -11,7 +13,7 @@ from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import real_result
 from tflgpu_core.ops._windows import image_of, make_window, sampled_image
-from tflgpu_kernels._formula import FLOAT32
+from tflgpu_kernels._formula import FLOAT32, Shape
 from tflgpu_kernels._primitives import Combiner, Pool, Window
 
 
@@ -24,16 +26,28 @@ def _window(op: Op, x: Array) -> Window:
 def pool(builder: Builder, combiner: Combiner, x: Array, window: Window) -> Array:
     if window.output == (1, 1) and window.size == x.shape[1:3] and window.before == (0, 0):
         return builder.reduce(combiner, x, (1, 2))
-    return builder.emit(Pool(image_of(x), window, combiner), [x], x.dtype)
+    return builder.emit(Pool(image_of(x), _without_idle_taps(window, x.shape[1:3]), combiner), [x], x.dtype)
+
+
+def _without_idle_taps(window: Window, extents: Shape) -> Window:
+    """A window may be far larger than the image, and cost nothing in the file."""
+    sizes, fronts = [], []
+    for axis, extent in enumerate(extents):
+        front = min(window.before[axis], max(window.output[axis] - 1, 0) * window.stride[axis])
+        sizes.append(min(window.size[axis] - window.before[axis], extent) + front)
+        fronts.append(front)
+    return replace(window, size=(sizes[0], sizes[1]), before=(fronts[0], fronts[1]))
 
 
 def _average(builder: Builder, x: Array, window: Window) -> Expr:
     """Taps that fall outside the image do not count."""
+    builder.pay(memory=32 * sum(window.output))
     counts = []
     for axis, extent in enumerate(x.shape[1:3]):
         starts = np.arange(window.output[axis]) * window.stride[axis] - window.before[axis]
         inside = np.minimum(starts + window.size[axis], extent) - np.maximum(starts, 0)
         counts.append(inside if window.leaves(axis, extent) else np.array([window.size[axis]]))
+    builder.pay(memory=8 * counts[0].size * counts[1].size)
     return pool(builder, "add", x, window) / builder.constant(np.outer(*counts)[..., None], FLOAT32)
 
 

@@ -25,6 +25,7 @@ from tflgpu_kernels._primitives import Combiner, Merge
 _HALF = 2**32
 _INFINITY_BITS = 0x7F800000
 _MERGE_WAYS = 16
+_MIN_BLOCK = 4
 
 
 def _order(x: Expr, largest: bool = True) -> Expr:
@@ -38,8 +39,10 @@ def _order(x: Expr, largest: bool = True) -> Expr:
     return select(magnitude > _INFINITY_BITS, -(2**31), order).cast(INT64)
 
 
-def _keys(order: Expr, axis: int) -> Expr:
-    positions = Iota((order.shape[axis], *[1] * (order.rank - 1 - axis)), INT64)
+def _keys(order: Expr, axis: int, start: Expr | None = None) -> Expr:
+    positions: Expr = Iota((order.shape[axis], *[1] * (order.rank - 1 - axis)), INT64)
+    if start is not None:
+        positions = positions + start
     return order * _HALF + (_HALF - 1 - positions)
 
 
@@ -78,9 +81,26 @@ def arg_min(op: Op) -> Expr:
     return _arg_extreme(op, "min")
 
 
+def _candidates(builder: Builder, order: Expr, count: int) -> Array:
+    """Keys that include each row's top `count`. Those lie in the `count` blocks with the largest maxima."""
+    rows, extent = order.shape
+    block = 1 << (math.isqrt(extent // count).bit_length() - 1)
+    if count == 1 or block < _MIN_BLOCK or extent <= _MERGE_WAYS**2:
+        return builder.compute(_keys(order, 1))
+    # Padding comes last, so it loses every tie.
+    lowest = builder.constant(-(2**31), INT32)
+    padded = builder.pad(builder.compute(order.cast(INT32)), [(0, 0), (0, -extent % block)], lowest)
+    blocks = padded.reshape(rows, ceil_div(extent, block), block)
+    maxima = builder.reduce("max", blocks, [2]).reshape(*blocks.shape[:2])
+    best = _top_positions(builder, maxima.cast(INT64), count)
+    starts = best.reshape(rows, count, 1).cast(INT64) * block
+    keys = _keys(builder.gather(blocks, best, 1, batch_axes=1).cast(INT64), 2, starts)
+    return builder.compute(keys).reshape(rows, count * block)
+
+
 def _top_positions(builder: Builder, order: Expr, count: int) -> Array:
     """The first `count` positions of each row of a matrix, by descending order."""
-    keys = builder.compute(_keys(order, 1))
+    keys = _candidates(builder, order, count)
     if count == 1:
         keys = builder.reduce("max", keys, [1])
     run = 1

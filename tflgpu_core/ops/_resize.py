@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core.graph._builder import MAX_ELEMENTS, Unsupported
+from tflgpu_core.graph._builder import require_addressable
 from tflgpu_core.graph._expr import Expr
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops._operands import moved
@@ -16,14 +16,15 @@ from tflgpu_kernels._formula import FLOAT32, INT32, NDArray
 from tflgpu_kernels._primitives import Pair, Resample
 
 _HALF = np.float32(0.5)
+_BYTES_PER_POSITION = 32  # On the host, with temporaries.
 
 
 def _new_size(op: Op) -> Pair:
     height, width = op.ints(1, count=2)
     if min(height, width) < 1:
         raise InvalidModelError(f"cannot resize to {height}×{width}")
-    if height * width > MAX_ELEMENTS:
-        raise Unsupported(f"tensors must have at most {MAX_ELEMENTS:,} elements")
+    require_addressable(height * width)
+    op.builder.pay(memory=_BYTES_PER_POSITION * (height + width))
     return height, width
 
 
@@ -53,7 +54,7 @@ def resize_bilinear(op: Op) -> Expr:
 def _repeats(picks: NDArray, extent: int) -> int:
     """How often each position is picked, if all are picked in order and equally often; else 0."""
     count = picks.size // max(extent, 1)
-    return count if np.array_equal(picks, np.arange(extent).repeat(count)) else 0
+    return count if count and np.array_equal(picks, np.arange(extent).repeat(count)) else 0
 
 
 @lowers("RESIZE_NEAREST_NEIGHBOR", known(1, "size"), moves_data=True)

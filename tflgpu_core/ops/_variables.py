@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflgpu_core.graph._builder import MAX_ELEMENTS, Builder, Unsupported
+from tflgpu_core.graph._builder import Builder, Unsupported, require_addressable
 from tflgpu_core.graph._expr import Array
 from tflgpu_core.graph._ir import Graph, Variable
 from tflgpu_core.tflite._model import DTYPES, Subgraph, Tensor
@@ -27,8 +27,7 @@ def tensor_handle(subgraph: Subgraph, index: int) -> Handle:
 
 def initial_state(tensor: Tensor) -> NDArray:
     """The interpreter starts int8 state at its zero point, and every other type at zero."""
-    if tensor.size > MAX_ELEMENTS:
-        raise Unsupported(f"tensors must have at most {MAX_ELEMENTS:,} elements")
+    require_addressable(tensor.size)
     start = tensor.quantization.zero_point[0] if tensor.type == "INT8" and tensor.quantization else 0
     return np.broadcast_to(np.asarray(start).astype(DTYPES[tensor.type]), tensor.shape)
 

@@ -11,11 +11,13 @@ _ALWAYS_FOLDED = 1 << 16
 _MAX_GROWTH = 16
 
 
+def is_worth_folding(node: Node) -> bool:
+    return node.output.size <= max(_ALWAYS_FOLDED, _MAX_GROWTH * sum(value.size for value in node.inputs))
+
+
 def fold_constants(node: Node, context: Context) -> Value | None:
     operands = [value.data for value in node.inputs if value.data is not None]
-    if len(operands) < len(node.inputs):
+    if len(operands) < len(node.inputs) or not is_worth_folding(node):
         return None
     output = node.output
-    if output.size > max(_ALWAYS_FOLDED, _MAX_GROWTH * sum(operand.size for operand in operands)):
-        return None
     return Value(output.shape, output.dtype, evaluate(node.primitive, operands, output.dtype))

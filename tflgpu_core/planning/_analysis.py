@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from tflgpu_core._errors import InvalidModelError
+from tflgpu_core._limits import Budget
 from tflgpu_core.graph._builder import Builder, Unsupported
 from tflgpu_core.ops._op import Op, Scope
 from tflgpu_core.ops._registry import check_has_output, definition_of
@@ -14,6 +15,7 @@ from tflgpu_core.ops._variables import Variables
 from tflgpu_core.planning._options import PlanOptions
 from tflgpu_core.planning._profiles import PROFILES
 from tflgpu_core.planning._shared_state import SharedState
+from tflgpu_core.tflite._foreign import advice_on
 from tflgpu_core.tflite._model import DTYPES, Model, Subgraph
 from tflgpu_kernels._formula import Shape
 
@@ -48,7 +50,7 @@ def _analyse(
 ) -> tuple[Analysis, set[int]]:
     """Also gives the ops that the engine itself refuses."""
     profile, refused = PROFILES[options.profile], set()
-    builder = Builder()
+    builder = Builder(Budget(model.limits, len(model.content)))
     scope = Scope(model, subgraph, builder, Variables(builder))
     for index, shape in shapes.items():
         if subgraph.tensors[index].type in DTYPES:
@@ -78,9 +80,8 @@ def _analyse(
 def _try_lowering(op: Op) -> list[str]:
     definition = definition_of(op.operator)
     if definition is None:
-        return [
-            f"there is no kernel for the {'custom op ' if op.operator.is_custom else 'op '}{op.operator.name}"
-        ]
+        name, is_custom = op.operator.name, op.operator.is_custom
+        return [f"there is no kernel for the {'custom ' * is_custom}op {name}{advice_on([name])}"]
     check_has_output(op.operator)
     refusals = [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]
     for tensor in map(op.tensor, op.positions):

@@ -66,7 +66,7 @@ def _is_folded(scope: Scope, op: Operator) -> bool:
     """A call that assigns a variable must run, even if its results are known."""
     if not (op.outputs and all(map(scope.is_static, op.outputs))):
         return False
-    called = reachable(scope.model, op)
+    called = reachable(scope.model, [op])
     return all(inner.name != "ASSIGN_VARIABLE" for graph in called for inner in graph.operators)
 
 

@@ -12,10 +12,13 @@ from tflgpu_core.ops._custom import load_installed
 from tflgpu_core.ops._op import Scope
 from tflgpu_core.ops.classic._table import BUILD_FAILURE
 from tflgpu_core.planning._analysis import analyse
+from tflgpu_core.planning._costs import check_activations
 from tflgpu_core.planning._options import OpChoice, PlanOptions, check_options
 from tflgpu_core.planning._partition import Segment
 from tflgpu_core.planning._placement import place
 from tflgpu_core.runtime._options import check_choice
+from tflgpu_core.tflite._callees import check_calls
+from tflgpu_core.tflite._checks import check_size
 from tflgpu_core.tflite._model import Model, Subgraph
 from tflgpu_kernels._formula import Shape
 
@@ -114,7 +117,9 @@ def make_plan(
     load_installed({op.name for graph in model.subgraphs for op in graph.operators if op.is_custom})
     options = check_options(model, subgraph, profile, keep_on_cpu, max_partitions, quantized_ops, keep_fp32)
     shapes = _bind_shapes(model, subgraph, input_shapes)
+    check_calls(model, subgraph)
     analysis = analyse(model, subgraph, shapes, options)
+    check_activations(analysis.scope)
     reasons = analysis.reasons
     segments = place(analysis.scope, reasons, options)
     on_device = [segment for segment in segments if segment.on_gpu]
@@ -152,4 +157,5 @@ def _bind_shapes(model: Model, subgraph: Subgraph, given: InputShapes | None) ->
             raise UsageError(
                 f"the shape of {tensor} needs {len(tensor.shape)} sizes, none negative, not {list(shape)}"
             )
+        check_size(tensor, shapes[index], model.limits)
     return shapes

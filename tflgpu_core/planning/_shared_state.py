@@ -22,7 +22,7 @@ class SharedState:
         for operator in subgraph.operators if any(inside.values()) else ():
             names = _pieces(subgraph, (*operator.inputs, *operator.outputs))
             self._names[operator.index] = names.union(
-                *(inside[graph] for graph in reachable(model, operator))
+                *(inside[graph] for graph in reachable(model, [operator]))
             )
             for name in self._names[operator.index]:
                 self._users[name].append(operator.index)

@@ -6,12 +6,14 @@ import importlib
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import interpreter as litert
 
 from tflgpu_core._errors import InterpreterError, UsageError
+from tflgpu_core._limits import NO_LIMITS
 from tflgpu_core.runtime._options import check_choice
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_kernels._formula import NDArray
@@ -41,21 +43,26 @@ def kernel_sets_of(reference: str) -> tuple[str, ...]:
 class CpuRunner:
     """Takes and gives arrays in the file's order, as a compiled model does."""
 
-    def __init__(self, content: bytes, kernel_set: str, threads: int, signature: str | None = None) -> None:
+    def __init__(
+        self, content: bytes | Path, kernel_set: str, threads: int, signature: str | None = None
+    ) -> None:
         reference = next((name for name, sets in REFERENCES.items() if kernel_set in sets), None)
         if reference is None:
             raise UsageError(f"there is no kernel set {kernel_set!r}; choose from {', '.join(KERNEL_SETS)}")
         kernel_sets_of(reference)
-        kernels, content = kernel_set.rpartition(":")[2], bytes(content)
+        kernels = kernel_set.rpartition(":")[2]
+        source = (
+            {"model_path": str(content)} if isinstance(content, Path) else {"model_content": bytes(content)}
+        )
         api = litert if reference == "litert" else importlib.import_module("tflite_runtime.interpreter")
         self._name = f"{'LiteRT' if api is litert else reference} ({kernels})"
-        model = read_model(content)
+        model = read_model(content, NO_LIMITS)
         self._subgraph = model.entry(signature)
         self._shapes: list[tuple[int, ...]] | None = None
         self._signature: Any = None
         with self._translating_errors():
             self._interpreter = api.Interpreter(
-                model_content=content,
+                **source,
                 num_threads=threads,
                 experimental_op_resolver_type=api.OpResolverType[_RESOLVERS[kernels]],
             )

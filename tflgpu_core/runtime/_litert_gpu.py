@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.compiled_model import CompiledModel, GpuOptions, HardwareAccelerator, Options
 
 from tflgpu_core._errors import InterpreterError, UsageError
+from tflgpu_core._limits import NO_LIMITS
 from tflgpu_core.runtime._options import PRECISIONS, check_choice
 from tflgpu_core.tflite._model import DTYPES, Model, Subgraph, Tensor
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.tflite._writer import Cutter, serialize
+from tflgpu_core.tflite._writer import Cutter, serialize, unpack
 from tflgpu_kernels._formula import NDArray, Shape
 
 _LOG_BYTES = 2**20
@@ -43,7 +43,7 @@ class LiteRtGpuRunner:
         input_shapes: Sequence[Shape] | None = None,
     ) -> None:
         check_choice("precision", precision, PRECISIONS)
-        model = read_model(content)
+        model = read_model(content, NO_LIMITS)
         subgraph = model.entry(signature)
         self._inputs = [subgraph.tensors[index] for index in subgraph.inputs]
         self._outputs = [subgraph.tensors[index] for index in subgraph.outputs]
@@ -92,11 +92,11 @@ class LiteRtGpuRunner:
 
 def _prepare(model: Model, subgraph: Subgraph, shapes: Sequence[Shape]) -> bytes:
     """The subgraph as a model of its own, whose buffers are in the file's order."""
-    content = model.content
     if model.signatures:  # They reorder the buffers, and each would count towards `fully_accelerated`.
         everything = range(len(subgraph.operators))
         content = Cutter(model, subgraph.index).cut(everything, subgraph.inputs, subgraph.outputs)
-    edited = schema.ModelT.InitFromPackedBuf(content, 0)
+        model = read_model(content, NO_LIMITS)
+    edited = unpack(model)
     graph = edited.subgraphs[0]
     # The accelerator compiles as it loads, before an input can be resized.
     for position, shape in enumerate(shapes):

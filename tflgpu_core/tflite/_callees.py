@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.tflite._checks import check_index
 from tflgpu_core.tflite._model import Model, Operator, Subgraph
 
-# For each op, what its subgraphs are to it, and the options that hold their indices.
+# For each op that can be lowered, what its subgraphs are to it, and the options that hold their indices.
 _CALLEES = {
     "CALL_ONCE": {"initialiser": "initSubgraphIndex"},
     "IF": {"first branch": "thenSubgraphIndex", "second branch": "elseSubgraphIndex"},
     "STABLEHLO_COMPOSITE": {"decomposition": "decompositionSubgraphIndex"},
     "WHILE": {"condition": "condSubgraphIndex", "body": "bodySubgraphIndex"},
 }
+_SUFFIX = "SubgraphIndex"
 
 
 def callees(model: Model, operator: Operator) -> dict[str, Subgraph]:
-    """By role, in the order of the table above."""
+    """By role, in the order of the table above. The other StableHLO ops name their roles themselves."""
+    if operator.is_custom:
+        return {}
+    roles = _CALLEES.get(operator.name, {})
+    if not roles and operator.name.startswith("STABLEHLO_") and operator.options:
+        fields = vars(operator.options).items()
+        roles = {field.removesuffix(_SUFFIX): field for field, to in fields if _SUFFIX in field and to}
     found = {}
-    for role, field in ({} if operator.is_custom else _CALLEES.get(operator.name, {})).items():
+    for role, field in roles.items():
         index = getattr(operator.options, field, None)
         if index is None:
             raise InvalidModelError(f"it names no {role}")
@@ -27,13 +36,41 @@ def callees(model: Model, operator: Operator) -> dict[str, Subgraph]:
     return found
 
 
-def reachable(model: Model, operator: Operator) -> list[Subgraph]:
-    """Every subgraph that the op may come to run."""
-    found = list(dict.fromkeys(callees(model, operator).values()))
-    seen = set(found)
-    for subgraph in found:
-        for inner in subgraph.operators:
-            new = dict.fromkeys(graph for graph in callees(model, inner).values() if graph not in seen)
-            found += new
-            seen.update(new)
-    return found
+def reachable(model: Model, operators: Iterable[Operator]) -> list[Subgraph]:
+    """Every subgraph that these ops may come to run."""
+    found: dict[Subgraph, None] = {}
+    pending = list(operators)
+    for operator in pending:
+        for graph in callees(model, operator).values():
+            if graph not in found:
+                found[graph] = None
+                pending += graph.operators
+    return list(found)
+
+
+def check_calls(model: Model, entry: Subgraph) -> None:
+    """Calls from this subgraph name subgraphs that exist, never recur, and stay within the limits."""
+    calls: dict[Subgraph, list[Subgraph]] = {}
+    measured: dict[Subgraph, tuple[int, int]] = {}  # The depth of its calls, and its ops with theirs.
+    pending = [entry]
+    while pending:
+        if (graph := pending[-1]) not in calls:
+            calls[graph] = []
+            for operator in graph.operators:
+                try:
+                    for role, body in callees(model, operator).items():
+                        if body in calls and body not in measured:
+                            raise InvalidModelError(
+                                f"its {role} is recursive: subgraph {body.index} calls itself"
+                            )
+                        calls[graph].append(body)
+                except InvalidModelError as error:
+                    place = "" if graph is entry else f" of subgraph {graph.index}"
+                    raise InvalidModelError(f"{operator}{place}: {error}") from error
+            pending += calls[graph]
+        elif pending.pop() not in measured:
+            depth = max((measured[body][0] + 1 for body in calls[graph]), default=0)
+            ops = len(graph.operators) + sum(measured[body][1] for body in calls[graph])
+            model.limits.check("subgraph_depth", depth, f"nested calls from subgraph {graph.index}")
+            model.limits.check("ops", ops, f"the ops of subgraph {graph.index}, with each call expanded")
+            measured[graph] = depth, ops

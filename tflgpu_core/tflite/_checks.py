@@ -5,7 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core._errors import InvalidModelError
+from tflgpu_core._limits import Limits
 from tflgpu_core.tflite._model import ABSENT, DTYPES, PACKED_BITS, Model, Subgraph, Tensor
+from tflgpu_kernels._formula import Shape
 
 
 def check_index(index: int, count: int, owner: str, kind: str) -> None:
@@ -13,17 +15,27 @@ def check_index(index: int, count: int, owner: str, kind: str) -> None:
         raise InvalidModelError(f"{owner} refers to {kind} {index}, but there are only {count}")
 
 
+def check_size(tensor: Tensor, shape: Shape, limits: Limits) -> None:
+    """For a shape that the file declares, that the user binds or that an op computes."""
+    if len(shape) > limits.rank:
+        limits.check("rank", len(shape), f"the rank of {tensor}")
+    if (size := tensor.bytes_as(shape)) > limits.tensor_bytes:
+        limits.check("tensor_bytes", size, f"the bytes of {tensor}, {tensor.type}{list(shape)}")
+
+
 def check_model(model: Model) -> None:
     if not model.subgraphs:
         raise InvalidModelError("the model has no subgraph")
     for subgraph in model.subgraphs:
         for tensor in subgraph.tensors:
+            check_size(tensor, tensor.shape, model.limits)
             _check_tensor(tensor)
         _check_data_flow(subgraph)
+    inputs = [set(subgraph.inputs) for subgraph in model.subgraphs]
     for name, signature in model.signatures.items():
         check_index(signature.subgraph, len(model.subgraphs), f"signature {name!r}", "subgraph")
         for index in signature.inputs.values():
-            if index not in model.subgraphs[signature.subgraph].inputs:
+            if index not in inputs[signature.subgraph]:
                 raise InvalidModelError(f"signature {name!r} takes tensor {index}, which is not an input")
 
 

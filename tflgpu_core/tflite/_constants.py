@@ -11,6 +11,13 @@ from tflgpu_kernels._formula import NDArray
 _DENSE = 0
 
 
+def decoding_bytes(tensor: Tensor) -> int:
+    """About the memory that `constant_data` needs for a packed or sparse tensor."""
+    assert tensor.raw is not None
+    levels = len(tensor.sparsity.dimMetadata or ()) if tensor.sparsity else 0
+    return tensor.bytes_as(tensor.shape) + tensor.raw.size * (1 + 2 * levels)
+
+
 def constant_data(tensor: Tensor) -> NDArray:
     """The tensor's values. A plain tensor's are a view of the file."""
     assert tensor.raw is not None
@@ -37,13 +44,15 @@ def _densify(tensor: Tensor, values: NDArray) -> NDArray:
     if sorted(order) != list(range(rank + len(blocked_axes))):
         raise ValueError("the traversal order is not a permutation")
     coordinates: list[NDArray] = []
-    count = 1
+    # A dense level ends in values or in the segments of a compressed one, so the file bounds its length.
+    segments = (level.arraySegments.values for level in sparsity.dimMetadata if level.format != _DENSE)
+    count, most = 1, max(values.size, 0, *map(len, segments))
     for _, level in zip(order, sparsity.dimMetadata, strict=True):
         if level.format == _DENSE:
-            if count * level.denseSize > tensor.size:
+            if not 0 <= count * level.denseSize <= min(tensor.size, most):
                 raise ValueError("it describes more elements than the tensor has")
             children = np.full(count, level.denseSize)
-            positions = np.tile(np.arange(level.denseSize), count)
+            positions = np.arange(count * level.denseSize) % max(level.denseSize, 1)
         else:
             children = np.diff(np.asarray(level.arraySegments.values, np.int64))
             positions = np.asarray(level.arrayIndices.values, np.int64)

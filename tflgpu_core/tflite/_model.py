@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import mmap
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tflgpu_core._errors import UsageError
+from tflgpu_core._limits import Limits
 from tflgpu_kernels._formula import DType, NDArray, Shape
 
 Content = bytes | mmap.mmap
@@ -23,6 +25,7 @@ _NATIVE_TYPES = (
 DTYPES: dict[str, DType] = {name: np.dtype(name.lower()) for name in _NATIVE_TYPES}
 DTYPES |= {"INT4": DTYPES["INT8"], "INT2": DTYPES["INT8"], "UINT4": DTYPES["UINT8"]}
 PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
+_SHOWN = 1000  # Characters of a name, in a message.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +61,12 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def bytes_as(self, shape: Shape) -> int:
+        """What it takes when dense. An empty axis counts as 1, since the others still need addresses."""
+        return math.prod(filter(None, shape)) * (DTYPES[self.type].itemsize if self.type in DTYPES else 1)
+
     def __str__(self) -> str:
-        return f"tensor {self.index} ({self.name!r})" if self.name else f"tensor {self.index}"
+        return f"tensor {self.index} ({self.name[:_SHOWN]!r})" if self.name else f"tensor {self.index}"
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +78,7 @@ class Operator:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     options: Any  # The schema's options object, or None.
-    custom_options: bytes
+    custom_options: bytes | memoryview
     intermediates: tuple[int, ...] = ()  # Tensors that only carry the scales of inner results.
 
     def __str__(self) -> str:
@@ -91,6 +98,7 @@ class Subgraph:
 class Signature:
     subgraph: int
     inputs: dict[str, int]  # Tensor indices, by the names that the signature gives them.
+    outputs: dict[str, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +106,8 @@ class Model:
     content: Content
     subgraphs: tuple[Subgraph, ...]
     signatures: dict[str, Signature]
+    limits: Limits
+    path: Path | None
 
     def entry(self, signature: str | None) -> Subgraph:
         if signature is None:
@@ -114,3 +124,11 @@ class Model:
             if signature.subgraph == subgraph.index:
                 names |= signature.inputs
         return names
+
+    def output_names(self, subgraph: Subgraph) -> list[list[str]]:
+        """The names of each output, in the file and in signatures."""
+        names = {index: [subgraph.tensors[index].name] for index in subgraph.outputs}
+        for signature in self.signatures.values():
+            for name, index in signature.outputs.items() if signature.subgraph == subgraph.index else ():
+                names.get(index, []).append(name)
+        return [names[index] for index in subgraph.outputs]

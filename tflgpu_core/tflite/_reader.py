@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,9 +13,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tflgpu_core._errors import InvalidModelError, UsageError
+from tflgpu_core._limits import DEFAULT_LIMITS, Budget, Limits
 from tflgpu_core.tflite._checks import check_index, check_model
+from tflgpu_core.tflite._foreign import describe_foreign
 from tflgpu_core.tflite._model import Content, Model, Operator, Quantization, Signature, Subgraph, Tensor
-from tflgpu_core.tflite._table import Table
+from tflgpu_core.tflite._table import TABLE_BYTES, Table
 from tflgpu_kernels._formula import NDArray
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -31,54 +32,64 @@ TYPE_NAMES = _names(schema.TensorType)
 _SCHEMA_VERSION = 3
 _HYBRID_OPS = ("CONV_2D", "FULLY_CONNECTED", "EMBEDDING_LOOKUP")
 # The generated accessors check no offset; these are the ways in which a bad one surfaces.
-_BAD_OFFSET = (struct.error, IndexError, ValueError, TypeError, OverflowError)
+BAD_OFFSET = (struct.error, IndexError, ValueError, TypeError, OverflowError)
 
 # The schema's numbers for the fields that are read through `Table`.
-_MODEL = SimpleNamespace(subgraphs=2, buffers=4)
+_MODEL = SimpleNamespace(version=0, operator_codes=1, subgraphs=2, buffers=4, signatures=7)
+_CODE = SimpleNamespace(old_builtin=0, custom=1, builtin=3)
+_SIGNATURE = SimpleNamespace(inputs=0, outputs=1, key=2, subgraph=4)
+_TENSOR_MAP = SimpleNamespace(name=0, tensor=1)
 _SUBGRAPH = SimpleNamespace(tensors=0, inputs=1, outputs=2, operators=3)
 _BUFFER = SimpleNamespace(data=0, offset=1, size=2)
 _TENSOR = SimpleNamespace(shape=0, type=1, buffer=2, name=3, is_variable=5, sparsity=6, shape_signature=7)
 _OPERATOR = SimpleNamespace(
     opcode_index=0, inputs=1, outputs=2, options_type=3, custom_options=5, intermediates=8, options_2_type=11
 )
+_LARGE_OPTIONS = SimpleNamespace(offset=9, size=10)  # Also of an operator.
 
 
-def read_model(source: ModelSource) -> Model:
+def read_model(source: ModelSource, limits: Limits = DEFAULT_LIMITS) -> Model:
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise UsageError(f"a model is a path or bytes, not {type(source).__name__}")
-    content = _map(Path(source)) if isinstance(source, str | os.PathLike) else bytes(source)
+    if isinstance(source, str | os.PathLike):
+        path, content = Path(source).absolute(), _map(Path(source), limits)
+    else:
+        path, content = None, bytes(source)
+    limits.check("file_bytes", len(content), "the bytes of the file")
     if not len(content):
         raise InvalidModelError("the file is empty")
     if content[4:8] != b"TFL3":
-        raise InvalidModelError(
-            f"not a TFLite model: it starts with {content[:16]!r}, without the TFL3 identifier"
-        )
+        raise InvalidModelError(f"not a TFLite model: {describe_foreign(content)}")
     try:
-        model = _read(content)
-    except _BAD_OFFSET as error:
-        raise InvalidModelError(
-            f"the file is truncated or corrupt: it points outside its own {len(content):,} bytes"
-        ) from error
+        root = _root(content, limits)
+        model = Model(content, _subgraphs(root), _signatures(root), limits, path)
+    except BAD_OFFSET as error:
+        raise corrupt(content) from error
     check_model(model)
     return model
 
 
-def peek_signatures(path: Path) -> list[str]:
+def corrupt(content: Content) -> InvalidModelError:
+    return InvalidModelError(
+        f"the file is truncated or corrupt: it points outside its own {len(content):,} bytes"
+    )
+
+
+def peek_signatures(path: Path, limits: Limits = DEFAULT_LIMITS) -> list[str]:
     """The signatures' names, without reading the rest. A bad file has none; `read_model` says why."""
     try:
-        content = _map(path)
-        entries = (
-            _each(schema.Model.GetRootAs(content, 0), "SignatureDefs") if content[4:8] == b"TFL3" else ()
-        )
-        return list(dict.fromkeys(filter(None, (_text(entry.SignatureKey()) for entry in entries))))
-    except (InvalidModelError, *_BAD_OFFSET):
+        content = _map(path, limits)
+        return list(filter(None, _signatures(_root(content, limits)))) if content[4:8] == b"TFL3" else []
+    except (InvalidModelError, *BAD_OFFSET):
         return []
 
 
-def _map(path: Path) -> Content:
+def _map(path: Path, limits: Limits) -> Content:
     try:
         if path.exists() and not path.is_file():
-            raise InvalidModelError(f"not a regular file: {path}")
+            hint = "; it is a TensorFlow SavedModel, so convert it" * (path / "saved_model.pb").exists()
+            raise InvalidModelError(f"not a regular file: {path}{hint}")
+        limits.check("file_bytes", path.stat().st_size, "the bytes of the file")
         with path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
     except FileNotFoundError:
@@ -87,23 +98,22 @@ def _map(path: Path) -> Content:
         raise InvalidModelError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _each(table: Any, field: str) -> Iterator[Any]:
-    return map(getattr(table, field), range(getattr(table, f"{field}Length")()))
-
-
-def _text(raw: bytes | None) -> str:
-    return raw.decode(errors="replace") if raw else ""
-
-
-def _read(content: Content) -> Model:
-    root = schema.Model.GetRootAs(content, 0)
-    if root.Version() != _SCHEMA_VERSION:
+def _root(content: Content, limits: Limits) -> Table:
+    root = Table(content, struct.unpack_from("<I", content)[0], Budget(limits, len(content)))
+    if (version := root.number(_MODEL.version, "<I")) != _SCHEMA_VERSION:
         raise InvalidModelError(
-            f"the schema version is {root.Version()}; only {_SCHEMA_VERSION} exists in the field"
+            f"the schema version is {version}; only {_SCHEMA_VERSION} exists in the field"
         )
-    table = Table(content, root._tab.Pos)
-    buffers = [_buffer(buffer, content) for buffer in table.tables(_MODEL.buffers)] or [None]
-    codes = [_operator_code(code) for code in _each(root, "OperatorCodes")]
+    return root
+
+
+def _subgraphs(root: Table) -> tuple[Subgraph, ...]:
+    graphs = list(root.tables(_MODEL.subgraphs))
+    for key, field in (("ops", _SUBGRAPH.operators), ("tensors", _SUBGRAPH.tensors)):
+        count = sum(graph.count(field) for graph in graphs)
+        root.budget.limits.check(key, count, f"the number of {key}")
+    buffers = [_buffer(buffer) for buffer in root.tables(_MODEL.buffers)] or [None]
+    codes = [_operator_code(code) for code in root.tables(_MODEL.operator_codes)]
     subgraphs = tuple(
         Subgraph(
             index,
@@ -112,18 +122,27 @@ def _read(content: Content) -> Model:
             graph.ints(_SUBGRAPH.inputs),
             graph.ints(_SUBGRAPH.outputs),
         )
-        for index, graph in enumerate(table.tables(_MODEL.subgraphs))
+        for index, graph in enumerate(graphs)
     )
     for subgraph in subgraphs:
         _mark_unset_tensors(subgraph)
         _mark_signed_weights(subgraph)
-    signatures = {
-        _text(entry.SignatureKey()): Signature(
-            entry.SubgraphIndex(), {_text(item.Name()): item.TensorIndex() for item in _each(entry, "Inputs")}
+    return subgraphs
+
+
+def _signatures(root: Table) -> dict[str, Signature]:
+    def named(entry: Table, field: int) -> dict[str, int]:
+        items = entry.tables(field)
+        return {item.text(_TENSOR_MAP.name): item.number(_TENSOR_MAP.tensor, "<I") for item in items}
+
+    return {
+        entry.text(_SIGNATURE.key): Signature(
+            entry.number(_SIGNATURE.subgraph, "<I"),
+            named(entry, _SIGNATURE.inputs),
+            named(entry, _SIGNATURE.outputs),
         )
-        for entry in _each(root, "SignatureDefs")
+        for entry in root.tables(_MODEL.signatures)
     }
-    return Model(content, subgraphs, signatures)
 
 
 def _mark_signed_weights(subgraph: Subgraph) -> None:
@@ -154,20 +173,25 @@ def _mark_unset_tensors(subgraph: Subgraph) -> None:
             tensor.is_variable = True
 
 
-def _buffer(buffer: Table, content: Content) -> NDArray | None:
-    start, size = buffer.span(_BUFFER.data)
-    if size:
-        return np.frombuffer(content, np.uint8, size, start)
-    if (start := buffer.number(_BUFFER.offset, "<Q")) > 1:  # The bytes follow the flatbuffer.
-        return np.frombuffer(content, np.uint8, buffer.number(_BUFFER.size, "<Q"), start)
-    return None
+def _buffer(buffer: Table) -> NDArray | None:
+    data = buffer.raw(_BUFFER.data) or _outside(buffer, _BUFFER)
+    return None if data is None else np.frombuffer(data, np.uint8)
 
 
-def _operator_code(code: Any) -> tuple[str, bool, int]:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+def _outside(table: Table, fields: SimpleNamespace) -> memoryview | None:
+    """Bytes that follow the flatbuffer, which cannot itself be longer than 2 GB."""
+    start = table.number(fields.offset, "<Q")
+    return table.view(start, table.number(fields.size, "<Q")) if start > 1 else None
+
+
+def _operator_code(code: Table) -> tuple[str, bool, int]:
+    number = max(code.number(_CODE.builtin, "<i"), code.number(_CODE.old_builtin, "b"))
+    version = code.accessor(schema.OperatorCode).Version()
     if number == schema.BuiltinOperator.CUSTOM:
-        return _text(code.CustomCode()), True, code.Version()
-    return OP_NAMES.get(number, f"UNKNOWN_BUILTIN_{number}"), False, code.Version()
+        # The name goes into messages and onto terminals.
+        name = code.text(_CODE.custom)
+        return name if name.isprintable() else repr(name)[1:-1], True, version
+    return OP_NAMES.get(number, f"UNKNOWN_BUILTIN_{number}"), False, version
 
 
 def _tensor(index: int, tensor: Table, buffers: list[NDArray | None]) -> Tensor:
@@ -180,9 +204,13 @@ def _tensor(index: int, tensor: Table, buffers: list[NDArray | None]) -> Tensor:
     parameters = None if "FLOAT" in type_name else tensor.accessor(schema.Tensor).Quantization()
     is_sparse = buffers[buffer] is not None and tensor.has(_TENSOR.sparsity)
     sparsity = tensor.accessor(schema.Tensor).Sparsity() if is_sparse else None
+    if parameters:
+        tensor.pay(4 * _length(tensor, parameters.ScaleLength()))
+    if sparsity:
+        tensor.pay(TABLE_BYTES * _length(tensor, sparsity.DimMetadataLength()))
     return Tensor(
         index,
-        _text(tensor.raw(_TENSOR.name)),
+        tensor.text(_TENSOR.name),
         type_name,
         tensor.ints(_TENSOR.shape),
         tuple(axis for axis, extent in enumerate(tensor.ints(_TENSOR.shape_signature)) if extent < 0),
@@ -192,6 +220,11 @@ def _tensor(index: int, tensor: Table, buffers: list[NDArray | None]) -> Tensor:
         schema.SparsityParametersT.InitFromObj(sparsity) if sparsity else None,
         bool(tensor.number(_TENSOR.is_variable, "B")),
     )
+
+
+def _length(table: Table, count: int) -> int:
+    """That of a vector, unless the file is too short for it."""
+    return len(table.view(0, count))
 
 
 def _quantization(parameters: Any, type_name: str) -> Quantization | None:
@@ -213,7 +246,13 @@ def _operator(index: int, operator: Table, codes: list[tuple[str, bool, int]]) -
         options = schema.BuiltinOptionsCreator(kind, operator.accessor(schema.Operator).BuiltinOptions())
     elif kind := operator.number(_OPERATOR.options_2_type, "B"):
         options = schema.BuiltinOptions2Creator(kind, operator.accessor(schema.Operator).BuiltinOptions2())
-    custom = operator.raw(_OPERATOR.custom_options) if is_custom else b""
+    fields = vars(options).values() if options else ()
+    operator.pay(
+        sum(len(each) for each in (name * is_custom, *fields) if isinstance(each, str | bytes | np.ndarray))
+    )
+    custom = (
+        (operator.raw(_OPERATOR.custom_options) or _outside(operator, _LARGE_OPTIONS)) if is_custom else b""
+    )
     inputs, outputs = operator.ints(_OPERATOR.inputs), operator.ints(_OPERATOR.outputs)
     intermediates = operator.ints(_OPERATOR.intermediates)
-    return Operator(index, name, is_custom, version, inputs, outputs, options, custom, intermediates)
+    return Operator(index, name, is_custom, version, inputs, outputs, options, custom or b"", intermediates)

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from ai_edge_litert import schema_py_generated as schema
 
+from tflgpu_core._limits import NO_LIMITS
 from tflgpu_core.planning._plan import Plan, make_plan
+from tflgpu_core.planning._shared_state import SharedState
 from tflgpu_core.tflite._editor import GraphEditor
 from tflgpu_core.tflite._model import ABSENT, Operator
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._dataflow import device_ops, holds_state, is_array, shares_state, static_tensors
+from tflgpu_core.validation._dataflow import device_ops, holds_state, is_array, static_tensors
 from tflgpu_core.validation._trace import Frame, Sample, Trace
 from tflgpu_core.validation._variant import Variant
 from tflgpu_kernels._formula import NDArray
@@ -74,7 +76,7 @@ def take_apart(trace: Trace, sites: Sequence[Site], *, joined: bool = False) -> 
         if trace.plan.options.keeps_fp32(site.frame.caller or site.operator)
     ]
     # Profiles choose ops, not kernels, and these ops have been chosen already.
-    plan = make_plan(read_model(assembly.content()), profile="full", keep_fp32=kept)
+    plan = make_plan(read_model(assembly.content(), NO_LIMITS), profile="full", keep_fp32=kept)
     stateful = holds_state(plan.model, plan.subgraph, plan.subgraph.operators)
     most = len(trace.frames[0].samples) if stateful else _MOST_SAMPLES
     samples = {
@@ -156,7 +158,8 @@ class _Assembly:
     def _with_support(self, frame: Frame, chosen: set[Operator], linked: set[int]) -> list[Operator]:
         """Adds the ops that compute weights and shapes and those that keep the same state."""
         subgraph = frame.subgraph
-        wanted = chosen.union(shares_state(self._plan.model, subgraph, chosen))
+        sharing = SharedState(self._plan.model, subgraph).sharing_with(op.index for op in chosen)
+        wanted = chosen.union(subgraph.operators[index] for index in sharing)
         kept, needed = [], set[int]()
         for operator in reversed(subgraph.operators):
             if operator in wanted or not needed.isdisjoint(operator.outputs):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from ai_edge_litert import schema_py_generated as schema
-
 from tflgpu_core.planning._plan import Plan
+from tflgpu_core.tflite._callees import reachable
 from tflgpu_core.tflite._model import ABSENT, DTYPES, PACKED_BITS, Model, Operator, Subgraph, Tensor
 
 
@@ -48,37 +47,12 @@ def name_of(tensor: Tensor) -> str:
     return tensor.name or f"tensor {tensor.index}"
 
 
-def output_names(plan: Plan) -> list[list[str]]:
-    """The names of each output, in the file and in signatures."""
-    subgraph, root = plan.subgraph, schema.Model.GetRootAs(plan.model.content, 0)
-    names = {index: [subgraph.tensors[index].name] for index in subgraph.outputs}
-    for number in range(root.SignatureDefsLength()):
-        signature = root.SignatureDefs(number)
-        if signature.SubgraphIndex() == subgraph.index:
-            for item in map(signature.Outputs, range(signature.OutputsLength())):
-                names.get(item.TensorIndex(), []).append((item.Name() or b"").decode(errors="replace"))
-    return [names[index] for index in subgraph.outputs]
-
-
-def called_subgraphs(model: Model, operators: Iterable[Operator]) -> list[Subgraph]:
-    """Those that these ops call, directly or not."""
-    found: dict[int, Subgraph] = {}
-    pending = list(operators)
-    while pending:
-        options = pending.pop().options
-        for field, index in ({} if options is None else vars(options)).items():
-            if field.endswith("SubgraphIndex") and index not in found and 0 <= index < len(model.subgraphs):
-                found[index] = model.subgraphs[index]
-                pending += found[index].operators
-    return list(found.values())
-
-
 def with_callees(
     model: Model, subgraph: Subgraph, operators: Iterable[Operator]
 ) -> list[tuple[Subgraph, Operator]]:
     """These ops, and all those of the subgraphs that they call."""
     own = list(operators)
-    inner = [(graph, operator) for graph in called_subgraphs(model, own) for operator in graph.operators]
+    inner = [(graph, operator) for graph in reachable(model, own) for operator in graph.operators]
     return [(subgraph, operator) for operator in own] + inner
 
 
@@ -95,21 +69,6 @@ def holds_state(model: Model, subgraph: Subgraph, operators: Iterable[Operator])
     )
 
 
-def shares_state(model: Model, subgraph: Subgraph, operators: Iterable[Operator]) -> list[Operator]:
-    """The subgraph's ops that may touch the state of these. All resource variables count as one."""
-
-    def state_of(some: Iterable[Operator]) -> set[Tensor | str]:
-        used = [tensor for pair in with_callees(model, subgraph, some) for tensor in tensors_of(*pair)]
-        return {
-            each if each.is_variable else each.type
-            for each in used
-            if each.is_variable or each.type == "RESOURCE"
-        }
-
-    state = state_of(operators)
-    return [operator for operator in subgraph.operators if state and state & state_of([operator])]
-
-
 def is_hybrid_recurrent(subgraph: Subgraph, operator: Operator) -> bool:
     """Such an op rounds its float activations to 8 bits as it goes, on the device as in LiteRT."""
     used = tensors_of(subgraph, operator)
@@ -117,7 +76,7 @@ def is_hybrid_recurrent(subgraph: Subgraph, operator: Operator) -> bool:
 
 
 def has_quantized_activations(plan: Plan) -> bool:
-    for subgraph in (plan.subgraph, *called_subgraphs(plan.model, plan.subgraph.operators)):
+    for subgraph in (plan.subgraph, *reachable(plan.model, plan.subgraph.operators)):
         written = {index for operator in subgraph.operators for index in operator.outputs}
         if any(is_quantized(subgraph.tensors[index]) for index in written - static_tensors(subgraph)):
             return True

@@ -10,8 +10,10 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from tflgpu_core._errors import InvalidModelError
+from tflgpu_core._limits import NO_LIMITS
 from tflgpu_core.tflite._model import Model
-from tflgpu_core.tflite._writer import serialize
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.tflite._writer import serialize, unpack
 from tflgpu_core.validation._input_slot import Slot
 from tflgpu_kernels._formula import NDArray
 
@@ -19,7 +21,7 @@ _ENTRY = "tflgpu_input_{}"  # Its buffer has the input's raw values, one step af
 
 
 def embed_inputs(content: bytes, steps: Sequence[Sequence[NDArray]]) -> bytes:
-    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    model = unpack(read_model(content, NO_LIMITS))
     model.metadata = []
     for position, items in enumerate(zip(*steps, strict=True)):
         model.metadata.append(schema.MetadataT(_ENTRY.format(position), len(model.buffers)))
@@ -42,9 +44,7 @@ def embedded_items(model: Model, position: int, slot: Slot) -> list[NDArray]:
     if number is None or slot.shape != slot.tensor.shape or not size:
         return []
     try:
-        if number >= root.BuffersLength() or not root.Buffers(number).DataLength():
-            raise ValueError
-        rows = root.Buffers(number).DataAsNumpy().copy().view(slot.dtype).reshape(-1, size)
+        rows = np.array(unpack(model).buffers[number].data, np.uint8).view(slot.dtype).reshape(-1, size)
         return [row.reshape(slot.shape) for row in rows]
-    except (struct.error, TypeError, ValueError) as error:
+    except (IndexError, TypeError, ValueError) as error:
         raise InvalidModelError(f"its metadata entry {name} does not hold values for {slot}") from error

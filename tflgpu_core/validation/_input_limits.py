@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tflgpu_core.planning._plan import Plan
+from tflgpu_core.tflite._callees import callees, reachable
 from tflgpu_core.tflite._constants import constant_data
 from tflgpu_core.tflite._model import ABSENT, DTYPES, Operator, Subgraph
 from tflgpu_kernels._formula import NDArray, Shape
@@ -83,7 +84,7 @@ class LimitFinder:
         self._plan = plan
         self._readers: dict[tuple[int, int], list[tuple[Operator, int]]] = {}
         self._results: dict[tuple[int, int], list[tuple[Subgraph, int]]] = {}  # Where a callee's outputs go.
-        for graph in plan.model.subgraphs:
+        for graph in (plan.subgraph, *reachable(plan.model, plan.subgraph.operators)):
             for op in graph.operators:
                 for position, index in enumerate(() if op.is_custom else op.inputs):
                     self._readers.setdefault((graph.index, index), []).append((op, position))
@@ -198,9 +199,9 @@ class LimitFinder:
 
     def _trip_count(self, loop: Operator, position: int) -> Limits:
         """In `while counter < operand`, the operand may go as far as the body lets the counter."""
-        if len(callees := self._callees(loop)) != 2:
+        if len(called := self._callees(loop)) != 2:
             return Limits()
-        condition, body = callees
+        condition, body = called
         counters = dict(zip(condition.inputs, body.inputs, strict=False))
         for op in condition.operators:
             pair = {"LESS": op.inputs, "GREATER": op.inputs[::-1]}.get(op.name, ())
@@ -215,13 +216,7 @@ class LimitFinder:
         return Limits()
 
     def _callees(self, op: Operator) -> list[Subgraph]:
-        fields = {
-            "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
-            "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
-            "STABLEHLO_COMPOSITE": ("decompositionSubgraphIndex",),
-        }.get(op.name, ())
-        subgraphs, numbers = self._plan.model.subgraphs, (getattr(op.options, name, -1) for name in fields)
-        return [subgraphs[number] for number in numbers if 0 <= number < len(subgraphs)]
+        return list(callees(self._plan.model, op).values())
 
     def _shape(self, graph: Subgraph, op: Operator, position: int) -> Shape:
         if (index := _operand(op, position)) == ABSENT:

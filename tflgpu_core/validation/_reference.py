@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from tflgpu_core._errors import InterpreterError
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._gru import GRU
+from tflgpu_core.tflite._model import Model
 from tflgpu_core.validation._dataflow import device_ops, holds_state, with_callees
 from tflgpu_core.validation._float_form import has_dynamic_range_weights
 from tflgpu_core.validation._variant import Variant
@@ -18,6 +20,7 @@ from tflgpu_kernels._formula import NDArray
 Steps = Sequence[Sequence[NDArray]]  # The inputs, or the outputs, of each run in a row.
 
 _STATEFUL_STEPS = 8
+_MAX_COPIED = 64 << 20
 
 
 class Runner(Protocol):
@@ -52,7 +55,7 @@ def run_reference(plan: Plan, steps: Steps, kernel_set: str) -> Reference:
     if reference_edits(plan):
         runner = CpuRunner(reference_variant(plan).content(), kernel_set, 1)
     else:
-        runner = CpuRunner(bytes(plan.model.content), kernel_set, 1, plan.signature)
+        runner = CpuRunner(_unedited(plan.model), kernel_set, 1, plan.signature)
     return Reference(kernel_set, [runner.run(inputs) for inputs in steps])
 
 
@@ -73,7 +76,7 @@ def reference_variant(plan: Plan) -> Variant:
 def timed_cpu_runner(plan: Plan, kernel_set: str, threads: int) -> CpuRunner:
     """The file as it is, but for GRUs."""
     if not _has_gru(plan):
-        return CpuRunner(bytes(plan.model.content), kernel_set, threads, plan.signature)
+        return CpuRunner(_unedited(plan.model), kernel_set, threads, plan.signature)
     variant = Variant(plan)
     variant.expand_grus()
     return CpuRunner(variant.content(), kernel_set, threads)
@@ -100,6 +103,13 @@ def run_steps(runner: Runner, steps: Steps, stateful: bool) -> list[Run]:
         runs.append(Run(0, True, runner.run(steps[0])))
         runner.reset()
     return runs
+
+
+def _unedited(model: Model) -> bytes | Path:
+    """LiteRT verifies only what it is given as bytes, so it maps the file itself only if a copy is dear."""
+    if model.path and len(model.content) > _MAX_COPIED and str(model.path).isprintable():
+        return model.path
+    return bytes(model.content)
 
 
 def _has_gru(plan: Plan) -> bool:

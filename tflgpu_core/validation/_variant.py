@@ -6,14 +6,11 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-from ai_edge_litert import schema_py_generated as schema
-
 from tflgpu_core.planning._plan import Plan
 from tflgpu_core.tflite._editor import GraphEditor
 from tflgpu_core.tflite._gru import expand_grus
 from tflgpu_core.tflite._model import Operator, Subgraph
-from tflgpu_core.tflite._writer import serialize
+from tflgpu_core.tflite._writer import serialize, unpack
 from tflgpu_core.validation._dataflow import is_basic_lstm, with_callees
 from tflgpu_core.validation._float_form import has_float_form, rewrite_in_float
 
@@ -23,12 +20,7 @@ class Variant:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.model = schema.ModelT.InitFromPackedBuf(plan.model.content, 0)
-        for buffer in self.model.buffers or []:
-            if buffer.offset > 1:  # These bytes follow the flatbuffer, and the copy is laid out differently.
-                buffer.data = np.frombuffer(plan.model.content, np.uint8, buffer.size, buffer.offset)
-                buffer.offset = buffer.size = 0
-        self.model.signatureDefs = None
+        self.model = unpack(plan.model)
         self.editors = [GraphEditor(self.model, graph) for graph in self.model.subgraphs]
         self._entry = self.editors[plan.subgraph.index]
         self._outputs = list(plan.subgraph.outputs)

@@ -11,7 +11,7 @@ from tflgpu_core.planning._plan import Plan
 from tflgpu_core.planning._transform import Transformed, transform
 from tflgpu_core.runtime._compiled import CompiledModel
 from tflgpu_core.validation._compare import Comparison
-from tflgpu_core.validation._dataflow import device_ops, downstream, has_quantized_activations, output_names
+from tflgpu_core.validation._dataflow import device_ops, downstream, has_quantized_activations
 from tflgpu_core.validation._kernels import compare_kernels
 from tflgpu_core.validation._messages import describe_faults
 from tflgpu_core.validation._op_by_op import compare_ops
@@ -36,7 +36,7 @@ class Verdict:
 
 
 def tolerances_for(plan: Plan, precision: str, overrides: Sequence[ToleranceOverride] = ()) -> Tolerances:
-    return resolve_tolerances(precision, overrides, output_names(plan))
+    return resolve_tolerances(precision, overrides, plan.model.output_names(plan.subgraph))
 
 
 def plainest_kernel_set(references: Sequence[Reference]) -> str:

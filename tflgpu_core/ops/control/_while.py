@@ -27,7 +27,7 @@ _MAX_UNROLLED_OPS = 4096
 def while_(op: Op) -> Sequence[Argument]:
     variables, given = op.scope.variables, arguments(op)
     before = dict(variables.current)
-    inner = (operator for graph in reachable(op.scope.model, op.operator) for operator in graph.operators)
+    inner = (operator for graph in reachable(op.scope.model, [op.operator]) for operator in graph.operators)
     may_unroll = all(operator.name != "WHILE" for operator in inner)
     try:
         body = _Body(op, given)
@@ -56,7 +56,7 @@ def _goes_on(op: Op, values: Sequence[Argument], reached: Expr | None = None) ->
 
 
 def _unroll(op: Op, values: list[Argument]) -> list[Argument]:
-    size = sum(len(graph.operators) for graph in reachable(op.scope.model, op.operator))
+    size = sum(len(graph.operators) for graph in reachable(op.scope.model, [op.operator]))
     for _ in range(_MAX_UNROLLED_OPS // max(size, 1) + 2):
         goes_on = _goes_on(op, values)
         if not op.builder.is_static(goes_on):

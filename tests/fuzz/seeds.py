@@ -1,0 +1,48 @@
+"""Sound models to mutate: every row of the op tests' tables, and files that use the format's rarer parts."""
+
+import functools
+import importlib
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from core.test_reader import dense, sparse_model
+from models import ModelBuilder
+from tester import Case, add_case
+from tflgpu_core.tflite._reader import read_model
+
+_LARGEST = 24_000  # Bytes. A larger seed is slower, and reaches no more code.
+
+
+def _rows():
+    """A table's test is parametrised by the table itself."""
+    folder = Path(__file__).parents[1] / "ops"
+    sys.path.append(str(folder))  # As pytest does.
+    for path in sorted(folder.glob("test_*.py")):
+        for test in vars(importlib.import_module(path.stem)).values():
+            for mark in getattr(test, "pytestmark", ()):
+                if mark.name == "parametrize" and isinstance(mark.args[1], dict):
+                    yield from mark.args[1].values()
+
+
+@functools.cache
+def seeds(per_kind=3):
+    """At most `per_kind` models for each combination of ops and types."""
+    contents = [dense().build()]
+    contents += (sparse_model(np.eye(4, dtype="f"), block, (0, 1)).build() for block in ((), (2, 2)))
+    kinds = {}
+    for row in _rows():
+        if isinstance(row, Case) or callable(row):
+            outputs = add_case(row if isinstance(row, Case) else Case(row), m := ModelBuilder())
+            ops = {(code.builtinCode, code.customCode) for code in m.model.operatorCodes}
+            types = {(tensor.type, bool(tensor.sparsity)) for tensor in m.graph.tensors}
+            if len(alike := kinds.setdefault(frozenset(ops | types), [])) < per_kind:
+                alike.append(m.build(*outputs))
+    contents += (content for alike in kinds.values() for content in alike if len(content) < _LARGEST)
+    return contents
+
+
+def op_names(contents):
+    graphs = (graph for content in contents for graph in read_model(content).subgraphs)
+    return {operator.name for graph in graphs for operator in graph.operators}

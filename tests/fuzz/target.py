@@ -1,0 +1,61 @@
+"""Takes a file as far as it goes without native code: to OpenCL source, CPU segments and test inputs."""
+
+import random
+
+from fuzz.mutate import mutate
+from fuzz.seeds import seeds
+from tflgpu_core._errors import InterpreterError, InvalidModelError, TflgpuError
+from tflgpu_core._limits import Limits
+from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.planning._transform import transform
+from tflgpu_core.runtime._codegen import generate
+from tflgpu_core.runtime._fallback import Fallback
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_core.tflite._writer import Cutter
+from tflgpu_core.validation._inputs import make_steps
+from tflgpu_core.validation._reference import reference_variant
+from tflgpu_kernels._kernel import Target
+from tflgpu_kernels._render import link
+
+# So low that any slow or large run shows work that no limit counts.
+LIMITS = Limits(
+    ops=10_000,
+    tensor_bytes=16 << 20,
+    activation_bytes=64 << 20,
+    description_bytes=1 << 20,
+    constant_bytes=64 << 20,
+    constant_work=1 << 28,
+)
+_TARGETS = [
+    Target("cpu", True, 2, 8, 4096, 1 << 20, False),
+    Target("gpu", False, 80, 1, 1024, 48 << 10, True),
+]
+
+
+def mutant(number):
+    rng = random.Random(number)
+    return mutate(rng, rng.choice(seeds()))
+
+
+def verdict(content):
+    """Raises only where our own code is at fault."""
+    try:
+        model = read_model(content, LIMITS)
+        make_plan(model, profile="classic")
+        plan = make_plan(model)
+        target, precision = _TARGETS[(choice := sum(content)) % 2], ("fp32", "fp16")[choice // 2 % 2]
+        transformed = transform(plan)
+        transformed.describe()
+        codes = [generate(graph, target, precision) for graph in transformed.graphs]
+        link([call.kernel for code in codes for call in code.calls], target)
+        for segment in plan.segments:
+            if not segment.on_gpu:
+                Fallback(plan, segment, Cutter(model, 0))
+    except (InvalidModelError, InterpreterError):
+        return "invalid"
+    try:
+        make_steps(plan, 0, 1)
+        reference_variant(plan).content()
+    except TflgpuError:
+        return "no_reference"
+    return "compiled" if plan.coverage.gpu_ops else "cpu_only"
