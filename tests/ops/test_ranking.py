@@ -40,6 +40,9 @@ ON_DEVICE = {
     "ARG_MIN of a middle axis": arg_on("ARG_MIN", ODD, 1, dtype="int64"),
     "ARG_MAX uint8 of a long row": arg_on("ARG_MAX", (2, 1001), 1, "quint8"),
     "TOPK_V2 of many classes": top((2, 1001), 5),
+    "TOPK_V2 of a long row whose lowest values tie with its padding": Case(
+        top((1, 1001), 5, "int32"), lambda rng: [np.int32([[-(2**31)] * 999 + [7, 7]])]
+    ),
     "TOPK_V2 large k with ties": top((3, 300), 290, "int32"),
 }
 ON_HOST = {
@@ -65,6 +68,8 @@ ON_HOST = {
     "ARG_MAX in two stages": arg_on("ARG_MAX", (6000,), 0),
     "TOPK_V2 ties, zeros and NaN": Case(top((4, 5), 4), lambda rng: [np.float32(SPECIAL)]),
     "TOPK_V2 int64": Case(top((2, 10), 7, "int64"), lambda rng: [WIDE]),
+    "TOPK_V2 int64 of a long row": Case(top((2, 700), 7, "int64"), lambda rng: [np.tile(WIDE, 70)]),
+    "TOPK_V2 int8 of a very long row": top((2, 70_001), 3, "int8", quant=(0.1, 3)),
     "TOPK_V2 int8": top((2, 3, 2, 40), 9, "int8", quant=(0.1, 3)),
     "TOPK_V2 int16 positions": top((90,), np.int16(4), "uint8", "int16"),
 }
