@@ -1,0 +1,3 @@
+"""The dashboard: a static site that is built from the result tables. Private."""
+
+__all__: list[str] = []

@@ -1,0 +1,84 @@
+"""A model's errors per output, per op and per step."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tflgpu_flows._job import Row
+from tflgpu_flows.report._widgets import Column, Widget, chart, ratio, table, trace
+
+_TENSOR = ("role", "subgraph", "op_index", "output_index", "tensor")
+_FIGURES = [
+    Column("Result", "badge", facet=True),
+    Column("Error", "error", "relative L2"),
+    Column("Allowed", "error", "relative L2"),
+    Column("Largest difference", "error", "tensor's units"),
+    Column("Worst step", "count", optional=True),
+    Column("Fault", "prose", optional=True),
+]
+
+
+def accuracy_section(rows: Sequence[Row], op_names: Mapping[int, str]) -> dict[str, Any]:
+    """Every figure is the worst of those that it stands for, so no page grows with steps × tensors."""
+    tensors = sorted(_worst(rows, _TENSOR), key=_badness, reverse=True)
+    outputs = [row for row in tensors if row["role"] == "output"]
+    inner = [row for row in tensors if row["role"] != "output"]
+    in_order = [row for row in rows if row["step"] is not None and not row["after_reset"]]
+    steps = _worst([row for row in in_order if row["role"] == "output"] or in_order, ["step"])
+    ops = _worst((row for row in inner if row["op_index"] is not None and not row["subgraph"]), ["op_index"])
+    stepped = len(steps) > 1
+
+    def op_of(row: Row) -> Widget:
+        name = f"in subgraph {row['subgraph']}" if row["subgraph"] else op_names.get(row["op_index"])
+        return {"value": row["op_index"], "note": name}
+
+    return {
+        "outputs": table(
+            "outputs",
+            [Column("Output", "name"), *_FIGURES],
+            ([row["tensor"], *_figures(row, stepped)] for row in outputs),
+            page=10,
+        ),
+        "tensors": table(
+            "tensors",
+            [Column("Tensor", "name"), Column("Op", "count"), Column("Role", facet=True), *_FIGURES],
+            ([row["tensor"], op_of(row), row["role"], *_figures(row, stepped)] for row in inner),
+            page=10,
+        ),
+        "per_op": _errors(ops, "op_index", "Op index", "dots", op_names),
+        "per_step": _errors(steps, "step", "Step", "line", {}) if stepped else None,
+    }
+
+
+def _worst(rows: Iterable[Row], by: Sequence[str]) -> list[Row]:
+    return list({tuple(row[name] for name in by): row for row in sorted(rows, key=_badness)}.values())
+
+
+def _badness(row: Row) -> tuple[bool, float]:
+    error = row["relative_l2"] or 0.0
+    return row["passed"] is False, math.inf if math.isnan(error) else error
+
+
+def _allowed(row: Row) -> float | None:
+    return ratio(row["allowed_l2"], row["reference_l2"])
+
+
+def _figures(row: Row, stepped: bool) -> list[Any]:
+    badge = {"value": "agrees", "tone": "good"} if row["passed"] else {"value": "differs", "tone": "bad"}
+    step = {"value": row["step"], "note": "after reset" if row["after_reset"] else ""} if stepped else None
+    return [badge, row["relative_l2"], _allowed(row), row["max_abs_error"], step, row["fault"]]
+
+
+def _errors(rows: list[Row], along: str, title: str, style: str, names: Mapping[int, str]) -> Widget | None:
+    def errors_of(name: str, rows: list[Row], style: str) -> Widget:
+        text = [names.get(row[along]) or row["tensor"] or "" for row in rows]
+        return trace(name, (r[along] for r in rows), (r["relative_l2"] for r in rows), style, text=text)
+
+    rows = sorted(rows, key=lambda row: row[along])
+    traces = [
+        errors_of("Error", rows, style),
+        trace("Allowed", (row[along] for row in rows), map(_allowed, rows), "limit"),
+        errors_of("Differs", [row for row in rows if row["passed"] is False], "faults"),
+    ]
+    y = {"title": "Relative L2 error", "scale": "log" if any(traces[0]["y"]) else None}
+    return chart({"title": title, "scale": "whole"}, y, traces)

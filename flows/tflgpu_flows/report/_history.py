@@ -1,0 +1,123 @@
+"""The past of a series: a few columns of every run."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tflgpu_flows._job import Row
+from tflgpu_flows._store import Store
+from tflgpu_flows.report._series import Key
+
+_ROW = ["run_id", *Key._fields]
+_OF_MODELS = ["status", "total_ops", "gpu_ops", "carried_from", "driver_version", "peer_median_ms"]
+_OF_LATENCY = ["median_ms", "cpu_median_ms", "median_over_cpu", "cpu_kernel_set"]
+_TIMES = ["median_ms", "cpu_median_ms", "peer_median_ms", "median_over_cpu"]
+_WATCHED = {"device": "Device", "tflgpu_version": "tflgpu", "python_version": "Python", "os": "System"}
+
+
+class Change(NamedTuple):
+    position: int  # Of the first run with the new value.
+    what: str
+    before: str
+    after: str
+
+
+class History:
+    """`frame` has a row per key and run, in time order; `position` is the run's place in `runs`."""
+
+    def __init__(self, store: Store, runs: Sequence[Row]) -> None:
+        self.runs = runs
+        self.times = np.array(
+            [f"{run['started_at']:%Y-%m-%d %H:%M:%S}" if run["started_at"] else "" for run in runs], object
+        )
+        positions = {run["run_id"]: position for position, run in enumerate(runs)}
+        frame = (
+            _read(store, "models", list(positions), _OF_MODELS)
+            .join(_read(store, "latency", list(positions), _OF_LATENCY), _ROW, use_threads=False)
+            .to_pandas(strings_to_categorical=True)
+        )
+        frame["position"] = frame.run_id.map(positions).astype(int)
+        frame["coverage"] = frame.gpu_ops / frame.total_ops.where(frame.total_ops > 0)
+        measured = frame.carried_from.isna()  # A carried row repeats an older measurement.
+        for column in _TIMES:
+            frame[column] = frame[column].where(measured & (frame[column] > 0))
+        self.frame = frame.sort_values("position", kind="stable", ignore_index=True)
+        self._rows = self.frame.groupby(list(Key._fields), observed=True).indices
+        self._columns = {name: self.frame[name].to_numpy() for name in ("position", "coverage", "status")}
+        self._columns |= {name: self.frame[name].to_numpy() for name in _TIMES}
+
+    def of(self, key: Key, column: str) -> tuple[list[str], list[Any]]:
+        """The times at which the key has a value in that column, and the values."""
+        rows = self._rows.get(key, np.empty(0, int))
+        rows = rows[pd.notna(self._columns[column][rows])]
+        return self.times[self._columns["position"][rows]].tolist(), self._columns[column][rows].tolist()
+
+    def summary(self, by: Sequence[str]) -> pd.DataFrame:
+        """Per run and group. Latency counts against each key's own median, so a new model moves nothing."""
+        frame = self.frame
+        logs = np.log(frame.median_ms)
+        usual = logs.groupby([frame[name] for name in Key._fields], observed=True).transform("median")
+        beside_xnnpack = frame.cpu_kernel_set.astype("string").str.endswith("xnnpack").fillna(False)
+        terms = frame[[*by, "position", "gpu_ops", "total_ops"]].assign(
+            passed=frame.status == "passed",
+            drift=logs - usual,
+            over_cpu=np.log(frame.median_over_cpu.where(beside_xnnpack.astype(bool))),
+        )
+        sums = terms.groupby([*by, "position"], observed=True).agg(
+            results=("passed", "size"),
+            pass_rate=("passed", "mean"),
+            gpu_ops=("gpu_ops", "sum"),
+            total_ops=("total_ops", "sum"),
+            timed=("drift", "count"),
+            beside_cpu=("over_cpu", "count"),
+            drift=("drift", "mean"),
+            over_cpu=("over_cpu", "mean"),
+        )
+        return sums.assign(
+            coverage=sums.gpu_ops / sums.total_ops.where(sums.total_ops > 0),
+            drift=np.exp(sums.drift),
+            over_cpu=np.exp(sums.over_cpu),
+        ).reset_index()
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        drivers = defaultdict(list)
+        distinct = self.frame[["position", "device", "driver_version"]].dropna().drop_duplicates()
+        for position, device, version in distinct.itertuples(index=False):
+            drivers[position].append((device, version))
+        known: dict[str, str] = {}
+        found = []
+        for position, run in enumerate(self.runs):
+            for what, value in dict(_versions(run, drivers[position])).items():
+                if value and known.setdefault(what, value) != value:
+                    found.append(Change(position, what, known[what], value))
+                    known[what] = value
+        return found
+
+
+def library_versions(run: Row) -> dict[str, str]:
+    try:
+        return {name: str(version) for name, version in json.loads(run["library_versions_json"]).items()}
+    except (TypeError, ValueError, AttributeError):
+        return {}
+
+
+def _versions(run: Row, drivers: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for device, version in [(run["device"], run["driver_version"]), *drivers]:
+        yield f"Driver of {device}", version
+    yield from ((label, run[column]) for column, label in _WATCHED.items())
+    yield from library_versions(run).items()
+
+
+def _read(store: Store, table: str, runs: list[str], columns: list[str]) -> pa.Table:
+    """Nulls in a key would not join."""
+    rows = store.read(table, runs=runs, columns=[*_ROW, *columns])
+    return pa.table(
+        {name: rows[name].fill_null("") if name in _ROW else rows[name] for name in rows.schema.names}
+    )

@@ -1,0 +1,72 @@
+"""The page that answers: how is each model doing?"""
+
+from collections import defaultdict
+from typing import Any
+
+from tflgpu_flows._job import Row
+from tflgpu_flows._statuses import fails
+from tflgpu_flows.report._results import Results
+from tflgpu_flows.report._series import Key
+from tflgpu_flows.report._widgets import Column, Widget, ratio, status, table
+
+_SPARK_POINTS = 30
+
+
+def models_page(results: Results) -> dict[str, Any]:
+    groups = defaultdict(list)
+    for key in results.models:
+        groups[key._replace(profile="")].append(key)
+    setups = [name for name in results.varying if name != "profile"]
+    columns = [
+        Column("Model", "name"),
+        *(Column(name.capitalize(), facet=True) for name in setups),
+        Column("Status", "badge", facet=True),
+        *(Column("Ops on GPU", "share", profile) for profile in results.profiles),
+        Column("Error", "error", "relative L2"),
+        Column("Latency", "number", "ms"),
+        Column("CPU", "number", "ms"),
+        Column("Ratio", "number", "× CPU", optional=True),
+        Column("Peer", "number", "ms", optional=True),
+        Column("History", "spark", "latency", optional=True),
+    ]
+    failing_first = sorted(groups.values(), key=lambda keys: not any(fails(results.models[k]) for k in keys))
+    return {"models": table("models", columns, (_row(results, k, setups) for k in failing_first), page=100)}
+
+
+def _row(results: Results, keys: list[Key], setups: list[str]) -> list[Any]:
+    """The first profile speaks for the model, unless another fails."""
+    key = next((key for key in keys if fails(results.models[key])), keys[0])
+    model, latency = results.models[key], results.latency.get(key, {})
+    badge = status(model)
+    if key.profile != results.profiles[0]:
+        badge["note"] = f"under {key.profile} {badge['note']}".strip()
+    by_profile = {other.profile: other for other in keys}
+    error, role = results.errors.get(key, (None, "output"))
+    kernels = latency.get("cpu_kernel_set") or "xnnpack"
+    points = results.history.of(key, "median_ms")[1][-_SPARK_POINTS:]
+    return [
+        results.link(key) | {"note": ", ".join(filter(None, model["tags"] or []))},
+        *(getattr(key, name) for name in setups),
+        badge,
+        *(_coverage(results, by_profile.get(profile)) for profile in results.profiles),
+        {"value": error, "note": "" if role == "output" else "worst op"},
+        latency.get("median_ms"),
+        {"value": latency.get("cpu_median_ms"), "note": "" if kernels.endswith("xnnpack") else kernels},
+        latency.get("median_over_cpu"),
+        _peer(model),
+        {"value": points[-1] / points[0], "points": points} if len(points) > 1 else None,
+    ]
+
+
+def _coverage(results: Results, key: Key | None) -> Widget | None:
+    if key is None or (model := results.models[key])["total_ops"] is None:
+        return None
+    share = ratio(model["gpu_ops"], model["total_ops"])
+    return results.link(key) | {"value": share, "note": f"{model['gpu_ops']} of {model['total_ops']}"}
+
+
+def _peer(model: Row) -> Widget:
+    notes = [] if model["peer_status"] in (None, "passed") else [model["peer_status"]]
+    if model["peer_loaded"] and model["peer_fully_accelerated"] is False:
+        notes.append("partly on CPU")
+    return {"value": model["peer_median_ms"], "note": ", ".join(notes)}

@@ -1,0 +1,148 @@
+"""The page that answers: is anything worse than last time?"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._job import Row
+from tflgpu_flows._statuses import STATUSES, fails, severity
+from tflgpu_flows.regressions._changes import Change, Comparison
+from tflgpu_flows.regressions._compare import compare_runs
+from tflgpu_flows.report._history import library_versions
+from tflgpu_flows.report._results import Results
+from tflgpu_flows.report._series import Key
+from tflgpu_flows.report._widgets import Column, Widget, status, table, tone
+
+_SPARK_POINTS, _MESSAGE_LENGTH = 30, 400
+
+
+def overview_page(results: Results) -> dict[str, Any]:
+    run, comparison = results.run, _compare(results)
+    started, finished = run["started_at"], run["finished_at"]
+    return {
+        "base": next((other for other in results.series.runs if other["run_id"] == comparison.base), None),
+        "comparison": comparison,
+        "regressions": _changes(results, "regressions", comparison.regressions),
+        "fixes": _changes(results, "fixes", comparison.fixes),
+        "accepted": _changes(results, "accepted", comparison.accepted),
+        "context": table(
+            "context",
+            [
+                Column("What"),
+                Column("Model", optional=True),
+                Column("Before", "prose"),
+                Column("After", "prose"),
+            ],
+            ([one.what, one.model, one.before, one.after] for one in comparison.context),
+            page=10,
+        ),
+        "failures": _failures(results, "failures", results.models),
+        "unfinished": _unfinished(results),
+        "statuses": _statuses(results),
+        "total": len(results.models),
+        "passed": sum(model["status"] == "passed" for model in results.models.values()),
+        **_figures(results),
+        "devices": _devices(results),
+        "libraries": library_versions(run),
+        "minutes": (finished - started).total_seconds() / 60 if started and finished else None,
+    }
+
+
+def _compare(results: Results) -> Comparison:
+    """A fault in the gate's own files should not take the dashboard with it."""
+    series, head = results.series.name, results.run["run_id"]
+    if not results.run["complete"]:
+        return Comparison(series, head, None)
+    try:
+        return compare_runs(results.store, head=head)
+    except UsageError as error:
+        return Comparison(series, head, None, notes=(f"The runs could not be compared: {error}",))
+
+
+def _changes(results: Results, name: str, changes: Iterable[Change]) -> Widget:
+    def row(change: Change) -> list[Any]:
+        model = results.link(Key(*change.key)) if change.model else change.device or "The run"
+        return [model, change.kind, change.message[:_MESSAGE_LENGTH], since.get(change.since, change.since)]
+
+    history = results.history
+    since = {run["run_id"]: time[:16] for run, time in zip(history.runs, history.times, strict=True)}
+    columns = [Column("Model", "name"), Column("Kind", facet=True), Column("What changed", "prose")]
+    return table(name, [*columns, Column("Since", "time", "UTC")], map(row, changes), page=10)
+
+
+def _failures(results: Results, name: str, models: Mapping[Key, Row]) -> Widget:
+    """Another run's rows get no link, as a model's page would show something else."""
+
+    def row(key: Key, model: Row) -> list[Any]:
+        other = {"value": key.name, "note": f"{key.profile} · {key.precision}"}
+        cause = model["diagnosis_message"] if model["diagnosis_cause"] else model["message"]
+        link = results.link(key) if models is results.models else other
+        return [link, status(model), model["stage"], (cause or "")[:_MESSAGE_LENGTH]]
+
+    columns = [Column("Model", "name"), Column("Status", "badge", facet=True), Column("Stage")]
+    rows = (row(key, model) for key, model in models.items() if fails(model))
+    return table(name, [*columns, Column("Cause", "prose")], rows, page=10)
+
+
+def _unfinished(results: Results) -> dict[str, Any] | None:
+    if not (run := results.series.unfinished):
+        return None
+    models = {Key.of(row): row for row in results.store.read("models", runs=[run["run_id"]]).to_pylist()}
+    return {
+        "stored": len(models),
+        "pending": sum(bool(model["pending"]) for model in models.values()),
+        "failures": _failures(results, "failures-so-far", models),
+    }
+
+
+def _statuses(results: Results) -> Widget:
+    def kind(model: Row) -> tuple[str, str, bool]:
+        name = model["status"] or ""
+        return name, tone(model), name == model["expected_status"] != "passed"
+
+    counts = Counter((kind(model), key.profile) for key, model in results.models.items())
+    kinds = sorted({one for one, _ in counts}, key=lambda one: (one[1] != "bad", severity(one[0]), one))
+    rows = (
+        [
+            {"value": name, "tone": own, "note": "As the zoo expects" if expected else _meaning(name)},
+            *(counts[(name, own, expected), profile] for profile in results.profiles),
+        ]
+        for name, own, expected in kinds
+    )
+    columns = [Column(profile, "count", "results") for profile in results.profiles]
+    return table("statuses", [Column("Status", "badge"), *columns], rows)
+
+
+def _meaning(name: str) -> str:
+    return STATUSES.get(name, "").partition(";")[0]
+
+
+def _figures(results: Results) -> dict[str, Any]:
+    """Each figure's latest values. The last is the shown run's, and is None if that has none."""
+    last = len(results.history.runs) - 1
+    recent = range(max(0, last + 1 - _SPARK_POINTS), last + 1)
+
+    def values(rows: Any, column: str) -> list[float | None]:
+        known = rows.set_index("position")[column].dropna().to_dict()
+        return [known.get(position) for position in recent]
+
+    whole, by_profile = results.history.summary([]), results.history.summary(["profile"])
+    return {
+        "pass_rate": values(whole, "pass_rate"),
+        "over_cpu": values(whole, "over_cpu"),
+        "timed": values(whole, "beside_cpu")[-1],
+        "coverage": {p: values(by_profile[by_profile.profile == p], "coverage") for p in results.profiles},
+    }
+
+
+def _devices(results: Results) -> list[tuple[str, str]]:
+    rows = (results.run, *results.models.values())
+    known = {row["device"]: row for row in reversed(rows) if row["device"]}
+    return [
+        (
+            "Device",
+            f"{name} ({row['device_kind'] or 'unknown kind'}), driver {row['driver_version'] or 'unknown'}",
+        )
+        for name, row in sorted(known.items())
+    ]

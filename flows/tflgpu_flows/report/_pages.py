@@ -1,0 +1,85 @@
+"""Fills the templates."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+import jinja2
+
+from tflgpu_flows._job import Row
+from tflgpu_flows._statuses import STATUSES
+from tflgpu_flows._store import Store
+from tflgpu_flows.report._blockers import blockers_page
+from tflgpu_flows.report._model import model_page
+from tflgpu_flows.report._models import models_page
+from tflgpu_flows.report._overview import overview_page
+from tflgpu_flows.report._results import Results
+from tflgpu_flows.report._series import Series, choose_series
+from tflgpu_flows.report._trends import trends_page
+
+_PAGES = {"index": overview_page, "models": models_page, "blockers": blockers_page, "trends": trends_page}
+_NOTHING = "–"
+
+
+def render_pages(store: Store, runs: Sequence[Row], assets: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """File names and their HTML, the front page first."""
+    environment = _environment()
+    every_series, left_out = choose_series(runs)
+    environment.globals |= {"assets": assets, "every_series": every_series, "left_out": left_out}
+    if not every_series:
+        yield "index.html", environment.get_template("empty.html").render(series=None)
+    for series in every_series:
+        yield from _pages_of(environment, store, series)
+
+
+def _pages_of(environment: jinja2.Environment, store: Store, series: Series) -> Iterator[tuple[str, str]]:
+    results = Results(store, series)
+    render = partial(_render, environment, results)
+    for name, content in _PAGES.items():
+        yield series.page(name), render(name, content(results))
+    for key in results.models:
+        yield series.page_of(key), render("model", model_page(results, key))
+
+
+def _render(environment: jinja2.Environment, results: Results, name: str, content: dict[str, Any]) -> str:
+    shared = {"page": name, "series": results.series, "run": results.run, "cpu_devices": results.cpu_devices}
+    return environment.get_template(f"{name}.html").render(shared | content)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tflgpu_flows.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: _NOTHING if value is None else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.globals["meanings"] = STATUSES
+    environment.filters |= {"figure": _figure, "percent": _percent, "when": _when, "counted": _counted}
+    return environment
+
+
+def _figure(value: float | None, unit: str = "") -> str:
+    if value is None or math.isnan(value):
+        return _NOTHING
+    return f"{value:{',.0f' if abs(value) >= 100 else '#.3g'}} {unit}".strip()
+
+
+def _percent(share: float | None) -> str:
+    """Only the whole is 100%."""
+    if share is None or math.isnan(share):
+        return _NOTHING
+    return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
+
+
+def _when(time: datetime | None) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC" if time else "an unknown time"
+
+
+def _counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,0 +1,100 @@
+"""What the pages of one series read from the tables."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tflgpu_flows._job import Row
+from tflgpu_flows._store import Store
+from tflgpu_flows.report._history import History
+from tflgpu_flows.report._series import Key, Series, profile_order
+
+_DETAILS = {
+    "ops": "op_index op op_version on_gpu partition reasons hazards",
+    "passes": "pass_name rewrites nodes_before nodes_after duration_ms",
+    "accuracy": "role subgraph op_index output_index tensor step after_reset relative_l2 reference_l2 "
+    "allowed_l2 max_abs_error passed fault",
+    "kernels": "kernel kind op_indices flop_count moved_bytes duration_ms gflop_per_s gb_per_s "
+    "roofline_share",
+}
+
+
+class ByKey:
+    """A table that stays in Arrow's form but for the rows of the key at hand."""
+
+    def __init__(self, table: pa.Table) -> None:
+        numbered = table.select(Key._fields).append_column("row", pa.array(np.arange(len(table))))
+        groups = numbered.group_by(Key._fields, use_threads=False).aggregate([("row", "list")])
+        keys = map(Key.of, groups.select(Key._fields).to_pylist())
+        self._positions = {key: rows.values for key, rows in zip(keys, groups["row_list"], strict=True)}
+        self._table = table.drop_columns(list(Key._fields)).combine_chunks()
+
+    def __getitem__(self, key: Key) -> list[Row]:
+        return self._table.take(self._positions[key]).to_pylist() if key in self._positions else []
+
+
+class Results:
+    def __init__(self, store: Store, series: Series) -> None:
+        self.store, self.series, self.run = store, series, series.shown
+        rows = {Key.of(row): row for row in self._read("models").to_pylist()}
+        self.models = {key: rows[key] for key in sorted(rows, key=_order)}
+        self.latency = {Key.of(row): row for row in self._read("latency").to_pylist()}
+        self.profiles = sorted({key.profile for key in rows}, key=profile_order)
+        self.history = History(store, series.history)
+        details = {name: self._read(name, [*Key._fields, *text.split()]) for name, text in _DETAILS.items()}
+        self.errors = _largest_errors(details["accuracy"])
+        self.refused = ByKey(details["ops"].filter(~pc.field("on_gpu")))
+        self.details = {name: ByKey(details.pop(name)) for name in _DETAILS}
+
+    @cached_property
+    def varying(self) -> list[str]:
+        """The parts of the key that tell one model's rows apart."""
+        return [name for name in Key._fields[2:] if len({getattr(key, name) for key in self.models}) > 1]
+
+    @cached_property
+    def variants(self) -> dict[tuple[str, str], list[Key]]:
+        found = defaultdict(list)
+        for key in self.models:
+            found[key.model, key.signature].append(key)
+        return found
+
+    @cached_property
+    def cpu_devices(self) -> list[str]:
+        return sorted(
+            {row["device"] or "" for row in (self.run, *self.models.values()) if row["device_kind"] == "cpu"}
+        )
+
+    def variant(self, key: Key) -> str:
+        return " · ".join(getattr(key, name) for name in self.varying)
+
+    def link(self, key: Key) -> dict[str, Any]:
+        """A cell that names a model. One that has left the zoo has no page."""
+        href = self.series.page_of(key) if key in self.models else None
+        return {"value": key.name, "href": href, "note": self.variant(key)}
+
+    def _read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return self.store.read(table, runs=[self.run["run_id"]], columns=columns)
+
+
+def _order(key: Key) -> tuple[object, ...]:
+    return key.model.lower(), key[:2], key.precision != "fp32", key[3:], profile_order(key.profile)
+
+
+def _largest_errors(accuracy: pa.Table) -> dict[Key, tuple[float, str]]:
+    """Of the outputs or, where they were not compared, of the ops; and which of the two."""
+    found: dict[Key, tuple[float, str]] = {}
+    errors = pc.if_else(pc.is_nan(accuracy["relative_l2"]), float("inf"), accuracy["relative_l2"])
+    table = accuracy.select([*Key._fields, "role"]).append_column("error", errors)
+    largest = table.group_by([*Key._fields, "role"]).aggregate([("error", "max")]).to_pylist()
+    for role in ("kernel", "op_in_float", "op", "output"):
+        found |= {
+            Key.of(row): (row["error_max"], role)
+            for row in largest
+            if row["role"] == role and row["error_max"] is not None
+        }
+    return found

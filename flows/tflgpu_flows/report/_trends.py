@@ -1,0 +1,63 @@
+"""The page that answers: where are we heading?"""
+
+from typing import Any
+
+import pandas as pd
+
+from tflgpu_flows.report._results import Results
+from tflgpu_flows.report._series import profile_order
+from tflgpu_flows.report._widgets import Column, Widget, table, timeline, trace
+
+_SETUP = ["profile", "device", "precision", "schedule"]
+_FIGURES = {
+    "results": Column("Results", "count"),
+    "pass_rate": Column("Passed", "share"),
+    "coverage": Column("Ops on GPU", "share"),
+    "timed": Column("Timed", "count", "models"),
+    "drift": Column("Latency", "number", "× usual"),
+    "over_cpu": Column("Latency", "number", "× XNNPACK"),
+}
+
+
+def trends_page(results: Results) -> dict[str, Any]:
+    history = results.history
+    summary = history.summary(_SETUP)
+    named = [part for part in _SETUP if part in ("device", "precision") or summary[part].nunique() > 1]
+    groups = sorted(
+        summary.groupby(_SETUP, observed=True), key=lambda one: (profile_order(one[0][0]), one[0])
+    )
+    setups = {" · ".join(rows[named].iloc[0]): rows for _, rows in groups}
+
+    def over_time(column: str, count: str, y: Widget) -> Widget | None:
+        traces = []
+        for colour, (name, rows) in enumerate(setups.items()):
+            rows = rows.dropna(subset=column)
+            text = [f"of {number} models" for number in rows[count]]
+            traces.append(trace(name, history.times[rows.position], rows[column], text=text, colour=colour))
+        return timeline(history, y, traces)
+
+    figures = [
+        [history.times[position], name, *(None if pd.isna(value) else value for value in values)]
+        for name, rows in setups.items()
+        for position, *values in rows[["position", *_FIGURES]].itertuples(index=False)
+    ]
+    started = Column("Run", "time", "UTC")
+    return {
+        "run_count": len(history.runs),
+        "coverage": over_time("coverage", "results", {"title": "Ops on the GPU", "scale": "share"}),
+        "pass_rate": over_time("pass_rate", "results", {"title": "Results that passed", "scale": "share"}),
+        "drift": over_time("drift", "timed", {"title": "× usual latency"}),
+        "over_cpu": over_time("over_cpu", "beside_cpu", {"title": "× XNNPACK's latency"}),
+        "changes": table(
+            "changes",
+            [started, Column("What"), Column("Before"), Column("After")],
+            ([history.times[position], *rest] for position, *rest in reversed(history.changes)),
+            page=10,
+        ),
+        "runs": table(
+            "runs",
+            [started, Column("Setup", facet=True), *_FIGURES.values()],
+            sorted(figures, key=lambda row: row[0], reverse=True),
+            page=10,
+        ),
+    }

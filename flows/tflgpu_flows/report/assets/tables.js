@@ -1,0 +1,158 @@
+// Draws the tables of `_widgets.py`. What comes from the data is only ever set as text.
+"use strict";
+(() => {
+  const NOTHING = "–", SMALL_TABLE = 8, SHOWN_LINKS = 3;
+  const NUMERIC = new Set(["count", "number", "error", "share", "spark"]);
+  const collator = new Intl.Collator("en", { numeric: true });
+
+  function element(tag, properties, ...children) {
+    const made = Object.assign(document.createElement(tag), properties);
+    made.append(...children.filter((child) => child != null));
+    return made;
+  }
+
+  function shape(tag, attributes, ...children) {
+    const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+    for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+    made.append(...children);
+    return made;
+  }
+
+  function figure(value) {
+    return Math.abs(value) >= 100 ? Math.round(value).toLocaleString("en") : value.toPrecision(3);
+  }
+
+  // The scale spans at least a fifth of the highest value, so that noise does not look like a trend.
+  function sparkline(points) {
+    const low = Math.min(...points), high = Math.max(...points), span = Math.max(high - low, high / 5) || 1;
+    const at = points.map((value, i) => [(80 * i) / (points.length - 1), 11 - (18 * (value - (low + high) / 2)) / span]);
+    const label = `From ${figure(points[0])} to ${figure(points.at(-1))}, over ${points.length} runs`;
+    return shape("svg", { class: "spark", viewBox: "0 0 80 22", role: "img" },
+      shape("title", {}, label),
+      shape("polyline", { points: at.join(" ") }),
+      shape("circle", { cx: 80, cy: at.at(-1)[1], r: 1.5 }));
+  }
+
+  function linked(cell, text) {
+    return cell.href ? element("a", { href: cell.href }, text) : element("span", {}, text);
+  }
+
+  function links(cells) {
+    const list = (some) => some.flatMap((cell, i) => [i ? ", " : null, linked(cell, cell.value ?? NOTHING)]);
+    const rest = cells.slice(SHOWN_LINKS);
+    const more = element("details", {}, element("summary", {}, `${rest.length} more`), ...list(rest));
+    return [...list(cells.slice(0, SHOWN_LINKS)), rest.length ? more : null];
+  }
+
+  function content(kind, cell) {
+    const { value } = cell;
+    if (value == null || value === "") return [kind === "prose" ? "" : element("span", { className: "muted" }, NOTHING)];
+    if (kind === "links") return links(cell.links);
+    if (kind === "badge" || kind === "place") return [element("span", { className: `${kind} ${cell.tone}` }, value)];
+    if (typeof value !== "number") return [linked(cell, value)];
+    if (kind === "spark") return [sparkline(cell.points)];
+    if (kind === "share") {
+      const fill = element("i", { style: `width: ${100 * Math.min(value, 1)}%` });
+      const percent = Math.round(100 * value);
+      const text = percent === 100 && value < 1 ? ">99%" : percent === 0 && value > 0 ? "<1%" : `${percent}%`;
+      return [element("span", { className: "meter" }, fill), linked(cell, text)];
+    }
+    if (kind === "error") return [value ? value.toExponential(1) : "0"];
+    return [kind === "number" ? figure(value) : value.toLocaleString("en")];
+  }
+
+  function asCell(raw) {
+    if (Array.isArray(raw)) return { value: raw.map((link) => link.value).join(", "), links: raw };
+    return raw !== null && typeof raw === "object" ? raw : { value: raw };
+  }
+
+  // Empty cells go last either way. In a numeric column, text is `inf` or `nan`, and counts as the largest.
+  function comparing(index, kind, direction) {
+    const rank = (value) => (typeof value === "number" ? value : Number.MAX_VALUE);
+    return (first, second) => {
+      const a = first[index].value, b = second[index].value;
+      if (a == null || b == null) return (a == null) - (b == null);
+      return direction * (NUMERIC.has(kind) ? rank(a) - rank(b) : collator.compare(a, b));
+    };
+  }
+
+  // A spreadsheet would run text that starts like a formula, also where it splits at semicolons or lines.
+  function csvField(value) {
+    if (typeof value !== "string") return value ?? "";
+    return `"${value.replace(/(^|[;\t\r\n])(?=[\s"]*[=+\-@＝＋－＠])|^(?=[\t\r])/g, "$1'").replaceAll('"', '""')}"`;
+  }
+
+  function download(name, columns, rows) {
+    const fields = columns.flatMap(({ title, unit, kind }, i) => {
+      const head = unit ? `${title} (${unit})` : title;
+      const main = [head, (row) => (kind === "spark" ? row[i].points?.join(" ") : row[i].value)];
+      return rows.some((row) => row[i].note) ? [main, [`${head} note`, (row) => row[i].note]] : [main];
+    });
+    const lines = [fields.map(([head]) => head), ...rows.map((row) => fields.map(([, read]) => read(row)))];
+    const text = lines.map((line) => `${line.map(csvField).join(",")}\r\n`).join("");
+    const href = URL.createObjectURL(new Blob(["\ufeff", text], { type: "text/csv" }));
+    element("a", { href, download: `${name}.csv` }).click();
+    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  }
+
+  function drawTable(holder) {
+    const { name, page, columns, rows: raw } = JSON.parse(holder.firstElementChild.textContent);
+    const rows = raw.map((row) => row.map(asCell));
+    const words = rows.map((row) => row.map((cell) => `${typeof cell.value === "string" ? cell.value : ""} ${cell.note ?? ""}`).join(" ").toLowerCase());
+    let shown = rows, start = 0, order = null;
+
+    const search = element("input", { type: "search", placeholder: "Filter…", ariaLabel: `Filter ${name}`, oninput: select });
+    const facets = columns.flatMap(({ title, facet }, index) => {
+      const values = facet ? [...new Set(rows.map((row) => row[index].value).filter(Boolean))].sort(collator.compare) : [];
+      const options = [new Option(`${title}: all`, ""), ...values.map((value) => new Option(value, value))];
+      return values.length > 1 ? [[index, element("select", { ariaLabel: title, onchange: select }, ...options)]] : [];
+    });
+    const heads = columns.map(({ title, unit, kind }, index) =>
+      element("th", { scope: "col", className: `as-${kind}` },
+        element("button", { onclick: () => sort(index) }, title), unit ? element("small", {}, unit) : null));
+    const button = (label, onclick) => element("button", { className: "button", onclick }, label);
+    const previous = button("Previous", () => show(start - page)), next = button("Next", () => show(start + page));
+    const body = element("tbody"), count = element("span", { role: "status" });
+
+    function sort(index) {
+      const { kind } = columns[index], was = heads[index].ariaSort;
+      const descending = was ? was === "ascending" : NUMERIC.has(kind);
+      heads.forEach((head) => head.removeAttribute("aria-sort"));
+      heads[index].ariaSort = descending ? "descending" : "ascending";
+      order = comparing(index, kind, descending ? -1 : 1);
+      select();
+    }
+
+    function select() {
+      const terms = search.value.toLowerCase().split(/\s+/);
+      shown = rows.filter((row, i) => terms.every((term) => words[i].includes(term)) &&
+        facets.every(([index, menu]) => !menu.value || row[index].value === menu.value));
+      if (order) shown.sort(order);
+      show(0);
+    }
+
+    function show(from) {
+      start = from;
+      const end = Math.min(start + page, shown.length), total = shown.length.toLocaleString("en");
+      body.replaceChildren(...shown.slice(start, end).map((row) => element("tr", {}, ...row.map((cell, i) =>
+        element("td", { className: `as-${columns[i].kind}` },
+          ...content(columns[i].kind, cell), cell.note ? element("small", {}, cell.note) : null)))));
+      const paged = shown.length > page;
+      count.textContent = !shown.length ? "No row matches" : paged ? `${start + 1}–${end} of ${total} rows` : `${total} row${shown.length > 1 ? "s" : ""}`;
+      Object.assign(previous, { hidden: !paged, disabled: start === 0 });
+      Object.assign(next, { hidden: !paged, disabled: end === shown.length });
+    }
+
+    const tools = rows.length > SMALL_TABLE || name === "models" ? [search, ...facets.map(([, menu]) => menu)] : [];
+    holder.append(
+      element("div", { className: "tools" }, ...tools),
+      element("div", { className: "scroll" }, element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body)),
+      element("div", { className: "pager" }, count, previous, next, button("Export CSV", () => download(name, columns, shown))));
+    show(0);
+  }
+
+  document.querySelectorAll(".table").forEach(drawTable);
+  for (const holder of document.querySelectorAll("[data-points]")) {
+    holder.append(sparkline(holder.dataset.points.split(" ").map(Number)));
+  }
+})();
