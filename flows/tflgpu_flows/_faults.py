@@ -13,17 +13,25 @@ _EXPECTED = {
     "int_type": "expected a whole number, without quotes",
     "float_type": "expected a number, without quotes",
     "bool_type": "expected true or false, without quotes",
+    "string_too_short": "must not be empty",
+    "missing": "this key is required",
     "model_type": "expected a table",
     "dict_type": "expected a table",
 }
 
 
+def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    spelled = {each.casefold(): each for each in known}
+    close = difflib.get_close_matches(word.casefold(), spelled, n=1, cutoff=cutoff)
+    return spelled[close[0]] if close else None
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about a word that is not among the known ones."""
-    spelled = {each.casefold(): each for each in known}
-    if close := difflib.get_close_matches(word.casefold(), spelled, n=1):
-        return f"did you mean {spelled[close[0]]!r}?"
-    return f"choose from {some(list(spelled.values()), 30)}" if spelled else "there are none"
+    known = list(dict.fromkeys(known))
+    if close := closest(word, known):
+        return f"did you mean {close!r}?"
+    return f"choose from {some(known, 30)}" if known else "there are none"
 
 
 def some(items: Sequence[str], most: int = _SHOWN, between: str = ", ") -> str:
@@ -40,6 +48,8 @@ def list_faults(error: ValidationError, schema: type[BaseModel] | None = None) -
             parts = parts[:-1]  # Pydantic's name for one side of a union.
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
         cause = _EXPECTED.get(kind, fault["msg"].removeprefix("Value error, "))
+        if kind == "list_type" and len(parts) == 1 and isinstance(fault["input"], dict):
+            cause = f"write [[{parts[0]}]], in double brackets"
         if kind == "extra_forbidden":
             cause = "unknown key" + (f", {_advise(schema, parts)}" if schema else "")
         faults.setdefault(place, f"{place.lstrip('.')}: {cause}".removeprefix(": "))
@@ -60,7 +70,7 @@ def _advise(schema: type[BaseModel], place: Sequence[str | int]) -> str:
     for name, field in schema.model_fields.items():
         if any(key in other.model_fields for other in _tables_in(field.annotation)):
             header = f"[[{name}]]" if getattr(field.annotation, "__origin__", None) is list else f"[{name}]"
-            if not difflib.get_close_matches(key, table.model_fields, cutoff=0.8):
+            if not closest(key, table.model_fields, cutoff=0.8):
                 return f"it belongs under {header}"
     return suggest(key, table.model_fields)
 

@@ -1,5 +1,5 @@
-import hashlib
 import pickle
+import re
 import zipfile
 from pathlib import Path
 
@@ -13,17 +13,14 @@ from tflgpu_core.validation._tolerances import ToleranceOverride
 from tflgpu_flows._job import Entry
 from tflgpu_flows._zoo import load_zoo, starter_zoo
 from tflgpu_flows._zoo_file import read_zoo_file
+from zoos import A, B, load, outcomes, sha, table, write
 
 MODEL = '[[models]]\npath = "a.tflite"\n'
 WHEEL = '[wheels.w]\nrequirement = "toy==1.0"\nplatform = "manylinux2014_aarch64"\npython_version = "3.8"\n'
 
 
-def load(folder, text, encoding="utf-8"):
-    (folder / "zoo.toml").write_text(text, encoding)
-    return load_zoo([folder / "zoo.toml"])
-
-
 def test_paths_are_relative_to_a_file_that_windows_may_have_saved(tmp_path):
+    write(tmp_path, {"a.tflite": A})
     text = f'name = "zoö"\n{MODEL}signature = "s"\ninput_shapes = {{ x = [1, 2] }}\n'
     zoo = load(tmp_path, text.replace("\n", "\r\n"), "utf-8-sig")
     assert zoo.name == "zoö"
@@ -33,15 +30,40 @@ def test_paths_are_relative_to_a_file_that_windows_may_have_saved(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "models: Field required"),
+        ("", r"no models: add a \[\[models\]\]"),
+        ('[models]\npath = "a"', r"write \[\[models\]\]"),
+        ('[[model]]\npath = "a"', "model: unknown key, did you mean 'models'"),
+        (MODEL + "Tag = 1", "Tag: unknown key, did you mean 'tags'"),
+        (MODEL + "inputs.mean.rnage = 1", "inputs.mean.rnage: unknown key, did you mean 'range'"),
+        (MODEL + 'include = ["x"]', "include: unknown key, it belongs at the top"),
+        ('precisions = ["fp16"]\n' + MODEL, r"it belongs under \[matrix\]"),
+        (MODEL + '[matrix]\nprecisions = ["fp61"]', "matrix: there is no precision 'fp61'; did you mean"),
+        (MODEL + "[gate]\nlatency_ration = 2", "did you mean 'latency_ratio'"),
+        (MODEL + "[limits]\nfilebytes = 2", "did you mean 'file_bytes'"),
+        (MODEL + "[limits]\nfile_bytes = 0", "limits.file_bytes"),
+        (MODEL + "[limits]\nrank = 99", "limits.rank can be at most"),
+        (MODEL + 'expected_status = "pass"', "expected_status: .*did you mean 'passed'"),
+        (MODEL + 'max_partitions = "2"', "whole number, without quotes"),
+        (MODEL + "keep_on_cpu = [1.5]", r"keep_on_cpu\[0\]: expected text in quotes$"),
+        (MODEL + "quantized_ops = False", "write true or false"),
+        ("[[models]]\npath = a.tflite", "text needs quotes"),
+        ("[[models]]\npath = “a.tflite”", "straight quotes"),
+        ('[[models]]\npath = "my\\model.tflite"', "line 2.*single quotes"),
+        ('[[models]]\npath = "my\\net.tflite"', r"models\[0\].path: .*single quotes"),
+        (table(path="http://127.0.0.1/a"), "url and sha256"),
+        (table(url="http://127.0.0.1/a"), "needs a sha256"),
+        (table(url="a.tflite", sha256=sha(A)), "url: expected an address"),
+        (table(path="a", huggingface="org/net"), "not path and huggingface"),
+        (table(huggingface="../net"), "repo: expected OWNER/NAME"),
+        (table(huggingface="org/net", sha256=sha(A)), "fits one file only"),
         ("[[models]\n", "not valid TOML.*line 1"),
         (MODEL + "shapes = 1", r"models\[0\].shapes: unknown key"),
         (MODEL + "input_shapes.x = [1, -1]", r"input_shapes.x\[1\]"),
         (MODEL + 'sha256 = "abc"', "sha256"),
-        (MODEL + 'wheel = "w"', r"\[wheels\] lacks"),
+        (MODEL + f'wheel = "w"\nsha256 = "{sha(A)}"', r"\[wheels\] lacks"),
         (WHEEL + MODEL + 'wheel = "w"', "needs a sha256"),
         (WHEEL.replace("toy==1.0", "--pre") + MODEL, "requirement"),
-        ('[[models]]\nname = "n"', "either path or synthetic"),
+        ('[[models]]\nname = "n"', "exactly one of path, url"),
         ('[[models]]\nsynthetic.cell = "rnn"', "synthetic: there is no cell 'rnn'; choose from lstm, gru"),
         ('[[models]]\nsynthetic = { cell = "gru", cells = 0 }', "at least 1"),
         ('[[models]]\nsynthetic = { cell = "gru", cells = 99999 }', "over 1 GiB"),
@@ -64,9 +86,38 @@ def test_a_bad_zoo_file_names_its_fault(tmp_path, text, cause):
         load(tmp_path, text)
 
 
-def test_another_encoding_is_refused(tmp_path):
+def test_values_may_be_in_another_letter_case(tmp_path):
+    text = """
+        sha256 = "{}"
+        expected_status = "{}"
+        tags = ["{}"]
+        keep_on_cpu = ["{}", "MyCustomOp"]
+        input = {{ file = "x.png", resize = "{}" }}
+        tolerances = [{{ relative = 1, precision = "{}" }}]
+    """
+    values = (sha(A), "no_reference", "audio", "softmax", "crop", "fp16")
+    lower, upper = (
+        load(tmp_path, MODEL + text.format(*map(case, values))) for case in (str.lower, str.upper)
+    )
+    assert lower == upper
+    assert (lower.entries[0].expected_status, lower.entries[0].keep_on_cpu) == (
+        values[1],
+        ("SOFTMAX", "MyCustomOp"),
+    )
+
+
+def test_the_tables_for_a_run_are_read_without_the_models(tmp_path):
+    text = 'include = "absent.toml"\nmatrix.precisions = ["FP16"]\nrun.seed = 3\nschedule.cron = "0 2 * * *"'
+    write(tmp_path, {"zoo.toml": text + "\ngate.latency_ratio = 2"})
+    file = read_zoo_file(tmp_path / "zoo.toml")
+    assert (file.matrix.precisions, file.run.seed, file.gate.latency_ratio) == (["fp16"], 3, 2)
+    assert file.schedule.cron == "0 2 * * *"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_is_refused(tmp_path, encoding):
     with pytest.raises(UsageError, match="save it as UTF-8"):
-        load(tmp_path, MODEL, "utf-16")
+        load(tmp_path, MODEL + "# é" * (encoding == "cp1252"), encoding)
 
 
 def test_folders_are_searched_and_equal_stems_told_apart(tmp_path):
@@ -94,6 +145,12 @@ def test_the_starter_zoo_pins_its_14_models():
     assert len({Path(model.path).stem for model in downloaded}) == 14
     assert len({model.sha256 for model in downloaded}) == 14
     assert [model.name for model in zoo.models if model.synthetic] == ["synthetic_lstm", "synthetic_gru"]
+
+
+def test_the_public_zoo_pins_its_60_models():
+    models = read_zoo_file(starter_zoo().with_name("public.toml")).models
+    assert len({model.name for model in models}) == len({model.sha256 for model in models}) == 60
+    assert all(model.tags and (model.wheel or re.search("/[0-9a-f]{40}/", model.url)) for model in models)
 
 
 def test_a_synthetic_model_is_generated_into_the_cache_and_repaired(tmp_path, monkeypatch):
@@ -147,28 +204,23 @@ def wheel(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     path = tmp_path / "toy-1.0-cp38-cp38-manylinux2014_aarch64.whl"
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("a.tflite", b"weights")
+        archive.writestr("a.tflite", A)
         archive.writestr("toy-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: toy\nVersion: 1.0\n")
         archive.writestr("toy-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\n")
     return path
 
 
 def wheel_zoo(content):
-    return f'{WHEEL}{MODEL}wheel = "w"\nsha256 = "{hashlib.sha256(content).hexdigest()}"'
+    return WHEEL + table(wheel="w", path="a.tflite", sha256=sha(content))
 
 
 def test_a_wheel_is_downloaded_only_when_the_cache_is_missing_or_damaged(tmp_path, wheel):
-    (entry,) = load(tmp_path, wheel_zoo(b"weights")).entries
-    entry.path.write_bytes(b"damaged")
-    load(tmp_path, wheel_zoo(b"weights"))
+    write(tmp_path, {f"cache/tflgpu/models/{sha(A)}.tflite": b"damaged"})
+    zoo = load(tmp_path, wheel_zoo(A) + table(wheel="w", path="a.tflite", sha256=sha(B), name="b"))
+    assert outcomes(zoo) == {"a": A, "b": "invalid"} and "but the zoo expects" in zoo.entries[1].problem[1]
     wheel.unlink()
-    assert load(tmp_path, wheel_zoo(b"weights")).entries == (entry,)
-    assert (entry.name, entry.path.read_bytes()) == ("a", b"weights")
-    with pytest.raises(UsageError, match=r"pip could not download toy==1\.0: .*No matching"):
-        load(tmp_path, wheel_zoo(b"other"))
-
-
-def test_a_member_with_another_hash_is_refused(tmp_path, wheel):
-    with pytest.raises(UsageError, match="but the zoo expects"):
-        load(tmp_path, wheel_zoo(b"other"))
-    assert not list(tmp_path.rglob("*.tflite"))
+    assert load(tmp_path, wheel_zoo(A)).entries == zoo.entries[:1]
+    status, message = load(tmp_path, wheel_zoo(B)).entries[0].problem
+    assert status == "error" and re.match(r"pip could not download toy==1\.0: .*No matching", message)
+    write(tmp_path, {"copies/other": B})
+    assert outcomes(load(tmp_path, wheel_zoo(B), model_folder=tmp_path / "copies")) == {"a": B}

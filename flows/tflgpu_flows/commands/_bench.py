@@ -29,7 +29,7 @@ from tflgpu_flows._options import (
 
 
 def bench(
-    models: Annotated[list[Path], Argument(help=".tflite files.", readable=False)],
+    models: Annotated[list[Path], Argument(help=".tflite files, bundles, or BUNDLE:MEMBER.", readable=False)],
     profile: Profile = "full",
     precision: Precision = "fp32",
     device: Device = None,
@@ -60,12 +60,14 @@ def bench(
     from tflgpu_flows._bench_sides import Setup
     from tflgpu_flows._bench_text import heading_text, means_text, model_text
     from tflgpu_flows._host import usable_cores
+    from tflgpu_flows.sources._single import one_model
 
     check_choice("profile", profile, PROFILES)
     check_build_options(precision, schedule)
     if not math.isfinite(seconds + timeout + (tune_seconds or 0)):
         raise UsageError("--seconds, --tune-seconds and --timeout must be finite")
-    for path in models:
+    named = [one_model(argument) for argument in models]
+    for _, path in named:
         if not path.is_file():
             raise UsageError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     if tune and tune_seconds is None:
@@ -85,8 +87,8 @@ def bench(
     if not as_json:
         typer.echo(heading_text(session.describe()))
     results = []
-    for path in models:
-        results.append(session.measure(path))
+    for name, path in named:
+        results.append(session.measure(path) | {"model": name})
         if not as_json:
             typer.echo(model_text(results[-1], tune_seconds is not None, kernels))
     means = mean_ratios(results)

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 
 
 def diagnose(
-    model: Annotated[Path, Argument(help="A .tflite file, or a zoo file.", readable=False)],
+    model: Annotated[
+        Path, Argument(help="A .tflite file, a bundle, BUNDLE:MEMBER or a zoo file.", readable=False)
+    ],
     out: Annotated[Path, Option(help="The folder for the reproducer and its files.")] = Path("diagnosis"),
     name: Annotated[str | None, Option(help="Which model, if the zoo file has several.")] = None,
     profile: Profile = "full",
@@ -109,12 +111,14 @@ def _pick_entry(path: Path, name: str | None, signature: str | None) -> "Entry":
     from tflgpu_core._errors import UsageError
     from tflgpu_flows._job import Entry
     from tflgpu_flows._zoo import load_zoo
+    from tflgpu_flows.sources._single import one_model
 
+    stem, path = one_model(path)
     if not path.is_file():
         raise UsageError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     if path.suffix.lower() != ".toml":
-        return Entry(name or path.stem, path, signature=signature)
-    entries = load_zoo([path]).entries
+        return Entry(name or stem, path, signature=signature)
+    entries = load_zoo([path], names=[name] if name else ()).entries
     chosen = [
         replace(entry, signature=signature or entry.signature)
         for entry in entries
@@ -123,6 +127,8 @@ def _pick_entry(path: Path, name: str | None, signature: str | None) -> "Entry":
     if len(chosen) != 1:
         known = ", ".join(each.name + (f" ({each.signature})" if each.signature else "") for each in entries)
         raise UsageError(f"pick one model of {path} with --name and --signature; it has {known}")
+    if problem := chosen[0].problem:
+        raise UsageError(f"cannot diagnose {chosen[0].name} ({problem[0]}): {problem[1]}")
     return chosen[0]
 
 

@@ -20,7 +20,7 @@ from tflgpu_flows._options import (
 
 
 def inspect(
-    model: Annotated[Path, Argument(help="A .tflite file.", readable=False)],
+    model: Annotated[Path, Argument(help="A .tflite file, a bundle, or BUNDLE:MEMBER.", readable=False)],
     profile: Profile = "full",
     signature: Signature = None,
     keep_on_cpu: KeepOnCpu = "",
@@ -33,9 +33,10 @@ def inspect(
     from tflgpu_core.planning._plan import make_plan
     from tflgpu_core.tflite._reader import read_model
     from tflgpu_flows._inspect import coverage_json, coverage_text
+    from tflgpu_flows.sources._single import one_model
 
     plan = make_plan(
-        read_model(model),
+        read_model(one_model(model)[1]),
         profile=profile,
         signature=signature,
         keep_on_cpu=split_ops(keep_on_cpu),

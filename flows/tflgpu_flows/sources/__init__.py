@@ -1,0 +1,1 @@
+"""Where models come from: files, folders, archives, URLs, wheels and Hugging Face."""
