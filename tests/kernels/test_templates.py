@@ -44,6 +44,15 @@ def test_equal_kernels_are_compiled_once(device):
     )
 
 
+def test_kernels_that_differ_in_the_sign_of_a_zero_keep_their_own_text(device):
+    b, opened = Builder(), open_device(device)
+    x = b.input((3,), np.dtype(np.float32))
+    graph = b.graph([x], [b.compute(x * 0.0), b.compute(x * -0.0)])
+    program = Program([graph], opened, describe_target(opened, None), "fp32")
+    plus, minus = program.executors[0].run([np.ones(3, np.float32)])
+    assert not np.signbit(plus).any() and np.signbit(minus).all()
+
+
 @pytest.mark.parametrize("name", ["exp", "tanh"])
 def test_inlined_functions_are_exact_to_a_few_places(name, device):
     edges = [0, 1e-30, 1e-8, 9, 20, 88.7, 89, 200, np.inf, np.nan]
