@@ -5,7 +5,7 @@ from functools import partial
 
 from tflgpu_flows.regressions._changes import Finding, Key
 from tflgpu_flows.regressions._history import History
-from tflgpu_flows.regressions._runs import selectors_of
+from tflgpu_flows.regressions._runs import device_request
 
 
 def vanished_findings(history: History) -> Iterator[Finding]:
@@ -21,10 +21,10 @@ def vanished_findings(history: History) -> Iterator[Finding]:
 
 def device_findings(history: History) -> Iterator[Finding]:
     """One finding for a device, not one for each of its models."""
-    request = selectors_of(history.runs[history.head])
+    request = device_request(history.runs[history.head])
     landed: dict[int, set[str]] = {}
     for position, (run, models) in enumerate(zip(history.runs, history.models, strict=True)):
-        if models and selectors_of(run) == request:
+        if models and device_request(run) == request:
             landed[position] = {key.device for key in models}
     if history.head not in landed:
         return

@@ -58,7 +58,7 @@ def read_decisions(store: Store, series: str) -> list[Decision]:
             decisions.append(Decision.model_validate_json(content))
         except ValidationError as error:
             raise UsageError(
-                f"{store.address}/{_FOLDER}/{name} is damaged or from a newer tflgpu: move it away, or upgrade"
+                f"{store.address}/{_FOLDER}/{name} is damaged or from a newer tflgpu; move it away"
             ) from error
     return [decision for decision in decisions if decision.series == series]
 

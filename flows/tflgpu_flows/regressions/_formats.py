@@ -38,9 +38,9 @@ def as_table(comparison: Comparison, width: int = 200) -> str:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    blocks = [f"## {headline(comparison, _code)}", *map(_code, comparison.notes)]
+    blocks = [f"## {headline(comparison, code_span)}", *map(code_span, comparison.notes)]
     for title, names, rows in _sections(comparison):
-        cells = ([_code(cell).replace("|", r"\|") for cell in row] for row in rows)
+        cells = ([code_span(cell).replace("|", r"\|") for cell in row] for row in rows)
         lines = (f"| {' | '.join(row)} |" for row in (names, ["---"] * len(names), *cells))
         blocks += [f"### {title}", "\n".join(lines)]
     return "\n\n".join(blocks)
@@ -72,7 +72,8 @@ def as_junit(comparison: Comparison) -> str:
             )
     ElementTree.SubElement(suite, "system-out").text = as_table(comparison)
     ElementTree.indent(suites)
-    return ElementTree.tostring(suites, "us-ascii", xml_declaration=True).decode()
+    content: bytes = ElementTree.tostring(suites, "us-ascii", xml_declaration=True)  # Fits any locale.
+    return content.decode()
 
 
 def headline(comparison: Comparison, quote: Callable[[str], str] = str) -> str:
@@ -137,7 +138,7 @@ def _label(key: Key, columns: Iterable[str]) -> str:
     return f"{key.model} ({details})" if details else key.model
 
 
-def _code(text: str) -> str:
+def code_span(text: str) -> str:
     """Only a code span keeps a forge from making links and mentions."""
     text = plain(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

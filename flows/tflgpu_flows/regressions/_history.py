@@ -46,7 +46,6 @@ class History:
                 for subject in decision.accepted():
                     self.accepted[subject].add(self.positions[decision.run_id])
 
-        self.tracks: dict[Key, dict[int, Seen]] = {}  # Each in the order of the runs.
         found: list[dict[tuple[str, ...], Seen]] = [{} for _ in self.runs]
         rows = store.read("models", runs=self.ids, columns=["run_id", *Key._fields, *Seen._fields])
         shared = _Shared(Seen._make)
@@ -58,7 +57,7 @@ class History:
         self.models: list[dict[Key, Seen]] = [
             {keys[key]: seen for key, seen in each.items()} for each in found
         ]
-        self.tracks = {key: {} for key in sorted(keys.values())}
+        self.tracks: dict[Key, dict[int, Seen]] = {key: {} for key in sorted(keys.values())}
         for position, models in enumerate(self.models):
             for key, seen in models.items():
                 self.tracks[key][position] = seen
@@ -90,7 +89,7 @@ class History:
         worse: Callable[[_Value, _Value], bool],
         describe: Callable[[_Value, _Value], tuple[str, str, str]],
     ) -> Iterator[Finding]:
-        """The reference follows the observations until one is worse, and then waits for a fix or an acceptance.
+        """The reference follows the observations until one is worse, then waits for a fix or an acceptance.
 
         Under a pin, only an acceptance moves it. `describe` gives a change's before, after and message.
         """
@@ -106,11 +105,10 @@ class History:
             stood = since is not None
             since = (position if since is None else since) if worse(reference, now) else None
             if position == self.head:
-                earlier = previous if stood or not self.pinned else reference
                 if since is not None:
                     yield self.regression(key, kind, describe(reference, now), since)
-                elif stood or worse(now, earlier):
-                    yield self.fix(key, kind, describe(earlier, now))
+                elif stood or worse(now, previous):
+                    yield self.fix(key, kind, describe(previous, now))
             if position in accepted or (since is None and not self.pinned):
                 reference, since = now, None
             previous = now

@@ -1,7 +1,7 @@
 """Latency against a model's own history on the same device.
 
-A sample is four logarithms: of our median and minimum, and of each over the CPU's. The last two are NaN unless
-the device is itself a CPU. All keys walk through the runs together, as rows of arrays.
+A sample is four logarithms: of our median and minimum, and of each over the CPU's. The last two are NaN
+unless the device is itself a CPU. All keys walk through the runs together, as rows of arrays.
 """
 
 import math
@@ -76,7 +76,7 @@ def latency_findings(history: History, settings: GateSettings) -> Iterator[Findi
         old, new, message = _texts(walk.centre[index], walk.judged[index])
         count = walk.measurements[walk.latest[index]]
         message += f"; the best of {count} measurements" if count > 1 else "; measured once"
-        if history.tracks[key][history.head].sha256 != walk.sha256[walk.origin[index]]:
+        if history.tracks[key][history.head].sha256 != walk.sha256[walk.admitted[index]]:
             message += "; with another model file"
         yield history.regression(key, "latency", (old, new, message), since)
 
@@ -96,7 +96,7 @@ class _Walk:
         self._margin = np.full(count, math.log(settings.latency_ratio))
         self._suspect = np.zeros(count, np.bool_)
         self.centre, self.judged = self._best.copy(), self._best.copy()
-        self.origin = np.full(count, -1)  # The row that the baseline began with.
+        self.admitted = np.full(count, -1)  # The last row that entered the baseline.
         self.latest = np.full(count, -1)
         self.since = np.full(count, -1)
         self._accepted: dict[int, list[int]] = {}
@@ -108,7 +108,7 @@ class _Walk:
         at = np.flatnonzero(self._fresh[self.row_at[position]])
         rows = self.latest[at] = self.row_at[position, at]
         sample = self.sample[rows]
-        sample[self._kernel_set[rows] != self._kernel_set[self.origin[at]], _RELATIVE_MEDIAN:] = np.nan
+        sample[self._kernel_set[rows] != self._kernel_set[self.admitted[at]], _RELATIVE_MEDIAN:] = np.nan
         centre = self.centre[at]
         by_median, by_all = _excess(
             sample - centre, centre, self._margin[at], self._settings.latency_floor_ms
@@ -118,16 +118,20 @@ class _Walk:
         self.judged[at], self._suspect[at] = sample, by_median > 0
 
     def learn(self, position: int) -> None:
-        """No suspect enters a baseline. A sample that passed under new conditions begins a new one."""
-        fresh = self._fresh[self.row_at[position]]
-        restart = fresh & (self.since < 0) & (self._conditions[self.latest] != self._conditions[self.origin])
+        """No suspect enters a baseline. Another file or yardstick that passes may begin a new one."""
+        passed = self._fresh[self.row_at[position]] & ~self._suspect
         if self._history.pinned:
-            restart &= self.origin < 0
+            passed &= self.admitted < 0
+        rise = ((self.judged - self.centre) / self._margin[:, None])[:, [_MEDIAN, _RELATIVE_MEDIAN]]
+        unlike = ((rise < -0.5) | (rise > 1)).any(axis=1)
+        changed = self._conditions[self.latest] != self._conditions[self.admitted]
+        unfit = (self.admitted < 0) | (self._kernel_set[self.latest] != self._kernel_set[self.admitted])
+        restart = passed & changed & (unlike | unfit)
         restart[self._accepted.get(position, [])] = True
         self._window[restart], self._best[restart], self.since[restart] = np.nan, np.nan, -1
-        self.origin[restart] = self.latest[restart]
 
-        at = np.flatnonzero(restart | (fresh & ~self._suspect & (not self._history.pinned)))
+        at = np.flatnonzero(restart | passed)
+        self.admitted[at] = self.latest[at]
         window = np.concatenate([self._window[at, :, 1:], self.sample[self.latest[at], :, None]], axis=-1)
         centre = _low_median(window)
         self._window[at], self.centre[at] = window, np.fmin(centre, self._best[at])
@@ -140,11 +144,11 @@ class _Walk:
     def limits(self) -> dict[Key, LatencyLimit]:
         floor_ms = self._settings.latency_floor_ms
         return {
-            key: LatencyLimit(tuple(centre.tolist()), float(margin), floor_ms, self._kernel_set[origin])
-            for key, centre, margin, origin in zip(
-                self.keys, self.centre, self._margin, self.origin, strict=True
+            key: LatencyLimit(tuple(centre.tolist()), float(margin), floor_ms, self._kernel_set[row])
+            for key, centre, margin, row in zip(
+                self.keys, self.centre, self._margin, self.admitted, strict=True
             )
-            if origin >= 0
+            if row >= 0
         }
 
     def _read(self) -> None:
@@ -194,7 +198,7 @@ def _samples(times: _Reals, over_cpu: NDArray[np.bool_]) -> _Reals:
 
 
 def _excess(rise: _Reals, centre: _Reals, margin: _Reals, floor_ms: float) -> tuple[_Reals, _Reals]:
-    """How far the medians are over their limits, and how far all four are: each by the one that is least so."""
+    """The least that either median is over its limit, and the least that any of the four is."""
     in_ms = np.isnan(rise[..., _RELATIVE_MEDIAN, None])
     allowed = margin[..., None] * np.where(in_ms, _SHARES_IN_MS, _SHARES_OVER_CPU)
     allowed[..., :2] = np.maximum(allowed[..., :2], np.log1p(floor_ms / np.exp(centre[..., :2])))

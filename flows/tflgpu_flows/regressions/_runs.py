@@ -75,10 +75,11 @@ def settings_of(run: Row) -> GateSettings:
         raise UsageError(f"the run {run['run_id']} has unusable gate settings: {stored}") from error
 
 
-def selectors_of(run: Row) -> frozenset[str]:
-    """The devices as they were asked for, with the empty text for the default one."""
+def device_request(run: Row) -> tuple[bool, frozenset[str]]:
+    """Whether it ran on a cluster, and its selectors, with the empty text for the default device."""
     asked = run["config"].get("devices") or [run["config"].get("device")]
-    return frozenset("" if selector is None else str(selector).lower() for selector in asked)
+    selectors = frozenset("" if selector is None else str(selector).lower() for selector in asked)
+    return bool(run["config"].get("dask")), selectors
 
 
 def _is_ad_hoc(run: Row) -> bool:

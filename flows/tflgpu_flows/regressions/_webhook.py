@@ -18,7 +18,14 @@ def notify(url: str, comparison: Comparison) -> str | None:
     """Posts if there is a regression or a fix. Returns why that failed, if it did."""
     if not comparison.regressions and not comparison.fixes:
         return None
-    payload = {"text": _text(comparison), "comparison": json.loads(as_json(comparison))}
+    return _send(url, {"text": _text(comparison), "comparison": json.loads(as_json(comparison))})
+
+
+def notify_failure(url: str, cause: str) -> str | None:
+    return _send(url, {"text": f"tflgpu could not finish the nightly run: {_quoted(cause)}", "error": cause})
+
+
+def _send(url: str, payload: object) -> str | None:
     log = logging.getLogger("httpx")  # It would log the address.
     log.addFilter(_drop)
     try:

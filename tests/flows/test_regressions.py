@@ -1,0 +1,261 @@
+"""The gate's rules of judgement."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from nights import Nights, timed
+from tflgpu_flows._store import Store
+from tflgpu_flows.regressions._decisions import record_decision
+from tflgpu_flows.regressions._latency import latency_limits
+from tflgpu_flows.regressions._settings import GateSettings
+
+POCL = {"device": "pthread", "device_kind": "cpu"}
+OTHER_FILE = {"sha256": "b" * 64}
+GOOD = {"latency": timed(1.0), "peer_status": "passed", "peer_fully_accelerated": True}
+BAD = {
+    "status": GOOD | {"status": "mismatch"},
+    "ops": GOOD | {"on_cpu": (2,)},
+    "error": GOOD | {"error": 0.5},
+    "latency": GOOD | {"latency": timed(1.5)},
+    "peer": GOOD | {"peer_status": "crashed"},
+    "vanished": None,
+}
+
+
+@pytest.fixture
+def nights(tmp_path):
+    return Nights(tmp_path)
+
+
+def zoo(model):
+    return {"other": GOOD} | ({} if model is None else {"m": model})
+
+
+def accept_all(nights):
+    found = nights.compare()
+    record_decision(nights.store, "accept", found.series, found.head, found.regressions)
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_regression_stands_until_it_is_fixed(nights, kind):
+    nights.add(zoo(GOOD))
+    for _ in range(3):
+        assert nights.raised(zoo(BAD[kind])) == [("m", kind)]
+    assert nights.compare().regressions[0].since == nights.ids[1]
+    assert not nights.compare(base=nights.ids[1]).tripped
+    assert nights.raised(zoo(GOOD)) == []
+    assert [change.kind for change in nights.compare().fixes] == [kind]
+    nights.add(zoo(GOOD))
+    assert nights.compare().fixes == ()
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_an_acceptance_ends_a_regression_but_not_its_return(nights, kind):
+    nights.add(zoo(GOOD))
+    nights.add(zoo(BAD[kind]))
+    accept_all(nights)
+    found = nights.compare()
+    assert not found.tripped and [change.kind for change in found.accepted] == [kind]
+    nights.add(zoo(BAD[kind]))
+    found = nights.compare()
+    assert found.regressions + found.accepted + found.fixes == ()
+    nights.add(zoo(GOOD))
+    nights.add(zoo(GOOD))
+    assert nights.raised(zoo(BAD[kind])) == [("m", kind)]
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_pin_holds_the_baseline_still(nights, kind):
+    nights.add(zoo(GOOD))
+    pinned = nights.add(zoo(BAD[kind]))
+    record_decision(nights.store, "pin", "zoo", pinned)
+    if kind != "vanished":  # A model that is added after the pin has a history of its own.
+        nights.add(zoo(GOOD))
+    assert nights.raised(zoo(BAD[kind])) == []
+    assert nights.compare().base == pinned
+    record_decision(nights.store, "pin", "zoo", nights.ids[0])
+    assert [change.kind for change in nights.compare().regressions] == [kind]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kinds"),
+    [
+        ({}, {"status": "inconclusive"}, ["status"]),
+        ({"status": "mismatch"}, {"status": "mismatch"}, []),
+        ({"status": "mismatch"}, {"status": "crashed"}, ["status"]),
+        ({"status": "mismatch"}, {"status": "invalid", "expected_status": "invalid"}, []),
+        ({"status": "crashed"}, {"status": "cpu_only"}, []),
+        ({}, {"status": "invalid", "total_ops": None, "gpu_ops": None, "sha256": None}, ["status"]),
+        (None, {"status": "error"}, ["status"]),
+        (None, {"status": "error", "expected_status": "error"}, []),
+        (None, {"status": "cpu_only"}, []),
+        ({"on_cpu": (1,)}, {"on_cpu": (2,)}, ["ops"]),
+        ({"on_cpu": (1, 2)}, {"on_cpu": (2,)}, []),
+        ({"on_cpu": (1,)}, {"on_cpu": (2,)} | OTHER_FILE, []),
+        ({}, {"total_ops": 3, "gpu_ops": 3} | OTHER_FILE, []),
+        ({"error": 1e-6}, {"error": 1e-3}, []),
+        ({"error": 0.3}, {"error": 0.6}, []),
+        ({"error": 0.0}, {"error": 0.6}, ["error"]),
+        ({"error": 0.0, "steps": 0.0}, {"error": 0.6, "steps": 1.0}, []),
+        ({}, {"error": float("nan")}, []),
+        ({}, {"error": 0.6} | OTHER_FILE, []),
+        ({}, {"error": 9.0, "status": "mismatch"}, ["status"]),
+        (GOOD, GOOD | {"peer_fully_accelerated": False}, ["peer"]),
+        (GOOD, {}, []),
+    ],
+)
+def test_what_counts_as_worse(nights, before, after, kinds):
+    nights.add(zoo(before))
+    assert nights.raised(zoo(after)) == [("m", kind) for kind in kinds]
+
+
+def test_ops_that_left_are_named_with_their_reasons(nights):
+    nights.add({"m": {"on_cpu": (0,)}})
+    nights.add({"m": {"on_cpu": (0, 2)}})
+    (change,) = nights.compare().regressions
+    assert (change.before, change.after) == ("3/4", "2/4")
+    assert change.message.endswith("now on the CPU: SOFTMAX #2 (rule 2)")
+
+
+def test_an_error_creeps_and_stands_with_few_runs_read(nights, monkeypatch):
+    for night in range(40):
+        nights.add({"m": {"error": 0.01 * 1.5 ** min(max(night - 5, 0), 6)}})
+    opened, read = [], Store.read
+
+    def watched_read(store, table, **choice):
+        opened.append(table)
+        return read(store, table, **choice)
+
+    monkeypatch.setattr(Store, "read", watched_read)
+    (change,) = nights.compare().regressions
+    assert (change.kind, change.since) == ("error", nights.ids[9])
+    assert opened.count("accuracy") < 15 and "ops" not in opened
+
+
+def test_other_causes_are_shown(nights):
+    nights.add(driver_version="1", library_versions_json='{"numpy": "2.0"}', code_sha256="c" * 64)
+    changed = {"driver_version": "2", "library_versions_json": '{"numpy": "2.1"}', "code_sha256": "d" * 64}
+    nights.add({"m": {"error": 0.9}}, seed=1, config={"schedule": "gpu"}, **changed)
+    found = nights.compare()
+    assert not found.tripped and "seed" in found.notes[0]
+    assert {each.what for each in found.context} == {
+        "seed",
+        "driver",
+        "numpy",
+        "tflgpu's code",
+        "option schedule",
+    }
+    nights.add({"m": OTHER_FILE}, seed=1)
+    assert ("m", "model hash") in [(each.model, each.what) for each in nights.compare().context]
+
+
+def test_what_a_run_was_not_asked_for_is_not_missed(nights):
+    models = zoo(GOOD) | {"broken": {"status": "invalid"}}
+    nights.add(models)
+    assert nights.raised(models, config={"precisions": ["fp16"]}) == []
+    assert nights.raised(models, config={"schedule": "cpu"}) == []
+    assert nights.raised(models, config={"devices": ["cpu"]}, **POCL) == []
+    assert nights.raised(models | {"m": {}}, config={"benchmark_seconds": 0}) == []
+    assert nights.raised(models | {"m": BAD["latency"]}) == [("m", "latency")]
+
+
+def test_the_same_request_on_another_device_is_one_regression(nights):
+    nights.add(zoo(GOOD), config={"devices": None, "device": None})
+    for _ in range(2):
+        assert nights.raised(zoo(GOOD), **POCL) == [("", "device")]
+    assert nights.raised(zoo(GOOD)) == []
+    assert [change.device for change in nights.compare().fixes] == ["Mali"]
+    nights.add(zoo(GOOD), **POCL)
+    accept_all(nights)
+    assert not nights.compare().tripped
+    assert nights.raised(zoo(GOOD), **POCL) == []
+
+
+def test_a_peer_that_lost_its_adapter_is_a_regression(nights):
+    nights.add({"m": GOOD}, config={"peer": "litert-gpu"}, peer_adapter="llvmpipe")
+    assert nights.raised() == []
+    assert nights.raised(config={"peer": "litert-gpu"}) == [("", "peer")]
+
+
+def test_a_run_without_models_fails_and_is_no_baseline(nights):
+    assert nights.raised({}) == [("", "empty")]
+    assert nights.raised({"m": {"status": "error"}}) == []
+    assert nights.raised({}) == [("", "empty")]
+    assert nights.raised({"m": {"status": "error"}}) == []
+    assert nights.compare().base == nights.ids[1]
+
+
+@pytest.mark.parametrize(
+    ("device", "before", "after", "suspect", "slow"),
+    [
+        ({}, timed(1), timed(1.5, 1.5), True, True),
+        ({}, timed(1), timed(1.15), False, False),
+        ({}, timed(1), timed(3, least=0.95), True, False),
+        ({}, timed(0.01), timed(0.018), False, False),
+        (POCL, timed(0.05, 0.02), timed(0.075, 0.02), True, True),
+        (POCL, timed(1), timed(2, 2), False, False),  # A slower machine.
+        (POCL, timed(1), timed(1, 0.5), False, False),  # A faster yardstick.
+        (POCL, timed(1), timed(9, 2, least=0.95, cpu_least=0.9), True, False),  # Load.
+        (POCL, timed(2, 8, least=1, cpu_least=3), timed(1), False, False),  # Load, the night before.
+        (POCL, timed(1), timed(1.5, 9, cpu_kernel_set="builtin"), True, True),
+        (POCL, timed(1, 9, cpu_kernel_set="builtin"), timed(1.15), False, False),
+    ],
+)
+def test_the_flow_and_the_gate_judge_a_latency_alike(nights, device, before, after, suspect, slow):
+    nights.add({"m": {"latency": before}}, **device)
+    (limit,) = pickle.loads(pickle.dumps(latency_limits(nights.store, "zoo", GateSettings()))).values()
+    assert (limit.suspects(after), limit.score(after) > 1) == (suspect, slow)
+    for count, expected, words in ((None, suspect, "measured once"), (3, slow, "best of 3")):
+        head = nights.add({"m": {"latency": after | {"measurements": count}}}, **device)
+        found = nights.compare(base=nights.ids[0], head=head).regressions
+        assert [words in change.message for change in found] == [True] * expected
+
+
+def test_a_series_without_runs_has_no_limits(nights):
+    assert latency_limits(nights.store, "zoo", GateSettings()) == {}
+
+
+def test_noise_raises_nothing_and_a_slowdown_never_becomes_normal(nights):
+    noise = iter(np.exp(np.random.default_rng(0).normal(0, 0.04, 1000)))
+    for night in range(40):
+        factors = {"steady": 1, "step": 1.5 if night >= 12 else 1, "creep": 1.02**night}
+        nights.add({name: {"latency": timed(factor * next(noise))} for name, factor in factors.items()})
+    since = {change.model: change.since for change in nights.compare().regressions}
+    assert since.keys() == {"step", "creep"} and since["step"] == nights.ids[12]
+
+
+def test_a_noisy_history_widens_the_limit_but_not_without_end(nights):
+    for ms in (1.0, 1.2, 0.8, 1.1, 0.9, 1.2, 0.85, 1.0):
+        nights.add({"m": {"latency": timed(ms)}})
+    (limit,) = latency_limits(nights.store, "zoo", GateSettings()).values()
+    assert not limit.suspects(timed(1.35)) and limit.suspects(timed(1.5))
+
+
+def test_another_file_is_held_to_the_old_latency_and_then_to_its_own(nights):
+    for _ in range(4):
+        nights.add({"m": {"latency": timed(1)}})
+    nights.add({"m": {"latency": timed(2)} | OTHER_FILE})
+    assert "another model file" in nights.compare().regressions[0].message
+    assert nights.raised({"m": {"latency": timed(0.5)} | OTHER_FILE}) == []
+    assert nights.raised({"m": {"latency": timed(0.75)} | OTHER_FILE}) == [("m", "latency")]
+
+
+def test_carried_rows_keep_a_regression_and_are_no_samples(nights):
+    for ms in (1.0, 1.0, 1.2):
+        origin = nights.add({"m": {"latency": timed(ms)}})
+    for _ in range(4):
+        assert nights.raised({"m": {"latency": timed(1.2), "carried_from": origin}}) == []
+    slow = nights.add({"m": {"latency": timed(1.3)}})
+    assert nights.raised({"m": {"latency": timed(1.3), "carried_from": slow}}) == [("m", "latency")]
+    assert nights.compare().regressions[0].since == slow
+    assert nights.compare(base=nights.ids[0]).tripped
+    accept_all(nights)
+    assert nights.raised({"m": {"latency": timed(1.3)}}) == []
+
+
+def test_a_run_is_judged_by_its_own_settings(nights):
+    nights.add({"m": GOOD})
+    gate = {"latency_ratio": 2.0, "from_the_future": 1}
+    assert nights.raised({"m": BAD["latency"]}, config={"gate": gate}) == []
