@@ -146,6 +146,11 @@ def code_span(text: str) -> str:
     return f"{fence}{padding}{text}{padding}{fence}" if text else ""
 
 
+def _cell(text: str) -> str:
+    """A backslash of the text must not cancel the one that escapes a bar."""
+    return _code(text).replace(r"\|", r"\x5c|").replace("|", r"\|")
+
+
 def _count(number: int, one: str, many: str) -> str:
     return f"{number or 'no'} {one if number == 1 else many}"
 
