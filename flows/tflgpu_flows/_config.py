@@ -1,27 +1,127 @@
 """What a run is asked to do."""
 
+import json
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from tflgpu_core._errors import UsageError
+from tflgpu_core.planning._profiles import PROFILES
+from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
+from tflgpu_flows._faults import list_faults
+from tflgpu_flows._files import local_path
+from tflgpu_flows._host import usable_cores
+from tflgpu_flows._job import PEERS
+from tflgpu_flows._settings import Choice
+from tflgpu_flows._zoo_file import read_zoo_file
+from tflgpu_flows.regressions._settings import GateSettings
+
+# These say where and how a run is carried out, and have no bearing on its rows.
+LOGISTICS = frozenset({"out", "jobs", "dask", "model_folder", "gated", "gate"})
 
 
 class RunConfig(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    paths: list[Path]
-    out: Path
-    profiles: list[str] = Field(min_length=1)
-    precisions: list[str] = Field(min_length=1)
-    device: str | None
-    schedule: str | None
+    paths: list[Path] = []
+    names: list[str] = []
+    tags: list[str] = []
+    model_folder: Path | None = None
+    out: str = Field(default="results", min_length=1)
+    profiles: list[Choice] = Field(default=["full"], min_length=1)
+    precisions: list[Choice] = Field(default=["fp32"], min_length=1)
+    devices: list[str] = []
+    schedule: Choice | None = None
     keep_on_cpu: tuple[str | int, ...] = ()
     max_partitions: int | None = Field(default=None, ge=1)
     quantized_ops: bool = True
     keep_fp32: tuple[str | int, ...] = ()
-    reference: str = "litert"
-    peer: str | None = None
+    reference: Choice = "litert"
+    peer: Choice | None = None
     tune_seconds: float | None = Field(default=None, ge=0, le=1e6)
-    seed: int = Field(ge=0, lt=2**63)
-    jobs: int = Field(ge=1)
-    stage_timeout_seconds: float = Field(gt=0, le=1e6)
-    benchmark_seconds: float = Field(ge=0, le=1e6)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    jobs: int = Field(default_factory=lambda: min(usable_cores(), 8), ge=1)
+    stage_timeout_seconds: float = Field(default=600, gt=0, le=1e6)
+    benchmark_seconds: float = Field(default=2, ge=0, le=1e6)
+    changed_only: bool = False
+    dask: str | None = None
+    gated: bool = False
+    gate: GateSettings = GateSettings()
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        for kind, values, known in (
+            ("profile", self.profiles, tuple(PROFILES)),
+            ("precision", self.precisions, PRECISIONS),
+            ("schedule", [self.schedule], SCHEDULES),
+            ("peer", [self.peer], PEERS),
+        ):
+            for value in filter(None, values):
+                check_choice(kind, value, known)
+        return self
+
+    @property
+    def device(self) -> str | None:
+        return ",".join(self.devices) or None
+
+    @property
+    def selectors(self) -> Sequence[str | None]:
+        return self.devices or [None]
+
+    def as_json(self) -> str:
+        """For `runs.config_json`. Addresses may hold secrets, so the webhook's is left out."""
+        stored = self.model_dump(exclude={"gate": {"webhook"}}) | {"device": self.device}
+        return json.dumps(stored, default=str)
+
+
+def resolve_config(paths: Sequence[Path], options: Mapping[str, Any]) -> RunConfig:
+    """An option that is None comes from the zoo file, if that is the only path, or else is the default."""
+    paths = [_absolute(path, Path()) for path in paths]
+    given = {name: value for name, value in options.items() if value is not None}
+    if "model_folder" in given:
+        given["model_folder"] = _absolute(given["model_folder"], Path())
+    from_file = {}
+    if len(paths) == 1 and paths[0].suffix.lower() == ".toml" and not os.path.isdir(paths[0]):  # noqa: PTH112
+        from_file = _settings_of(paths[0])
+        _validated(from_file, f"{paths[0]}: ")
+    if given.get("names") or given.get("tags"):
+        from_file.pop("gated", None)
+    return _validated(from_file | given | {"paths": paths})
+
+
+def stored_options(config_json: str) -> dict[str, Any]:
+    """The options of an earlier run, also of an earlier release, apart from its logistics."""
+    stored = json.loads(config_json)
+    stored.setdefault("devices", [stored["device"]] if stored.get("device") else [])
+    return {name: stored[name] for name in RunConfig.model_fields.keys() - LOGISTICS if name in stored}
+
+
+def _settings_of(path: Path) -> dict[str, Any]:
+    file = read_zoo_file(path)
+    found = file.run.model_dump(exclude_none=True) | file.matrix.model_dump(exclude_none=True)
+    found |= {"gate": file.gate, "gated": bool({"gate", "schedule"} & file.model_fields_set)}
+    if "timeout" in found:
+        found["stage_timeout_seconds"] = found.pop("timeout")
+    if "devices" in found:
+        found["devices"] = list(map(str, found["devices"]))
+    if "model_folder" in found:
+        found["model_folder"] = _absolute(found["model_folder"], path.parent)
+    if "out" in found and (folder := local_path(found["out"])):
+        found["out"] = str(_absolute(folder, path.parent))
+    return found
+
+
+def _validated(options: Mapping[str, Any], place: str = "") -> RunConfig:
+    try:
+        return RunConfig(**options)
+    except ValidationError as error:
+        raise UsageError(place + list_faults(error, RunConfig)) from error
+    except UsageError as error:
+        raise UsageError(f"{place}{error}") from error
+
+
+def _absolute(path: Path | str, base: Path) -> Path:
+    return (base / os.path.expanduser(path)).absolute()  # noqa: PTH111 - `Path` raises on an unknown user.

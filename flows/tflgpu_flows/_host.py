@@ -1,10 +1,12 @@
 """Facts about this machine and its installation."""
 
 import contextlib
+import hashlib
 import json
 import os
 import platform
-from importlib import metadata
+from functools import cache
+from importlib import metadata, resources
 from pathlib import Path
 
 _LIBRARIES = (
@@ -36,7 +38,19 @@ def describe_host() -> dict[str, object]:
         "python_version": platform.python_version(),
         "tflgpu_version": metadata.version("tflgpu"),
         "library_versions_json": json.dumps(versions),
+        "code_sha256": code_sha256(),
     }
+
+
+@cache
+def code_sha256() -> str:
+    """Tells two checkouts of one version apart."""
+    digest = hashlib.sha256()
+    for package in ("tflgpu_flows", "tflgpu_core", "tflgpu_kernels"):
+        root = Path(str(resources.files(package)))
+        for path in sorted(path for path in root.rglob("*") if path.suffix in (".py", ".cl")):
+            digest.update(f"{path.relative_to(root)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()
 
 
 def _processor() -> str:

@@ -63,6 +63,7 @@ class Job:
     reference: str = "litert"
     peer: str | None = None
     tune_seconds: float | None = None
+    fingerprint: str | None = None
 
     @property
     def label(self) -> str:

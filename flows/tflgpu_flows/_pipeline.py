@@ -1,62 +1,49 @@
 """Leads one job through its stages, and turns whatever happens into rows."""
 
 import contextlib
-import hashlib
+import errno
+import json
+import os
+import platform
+import shutil
 from pathlib import Path
 
 from tflgpu_core._errors import TflgpuError
 from tflgpu_core.runtime._cache import default_tuning_folder
-from tflgpu_core.runtime._roofline import Roofline
 from tflgpu_core.validation._reference import Reference
 from tflgpu_flows._diagnosis import diagnose_job
+from tflgpu_flows._fingerprint import file_sha256
 from tflgpu_flows._job import Job, JobEndedError, Row, explain
-from tflgpu_flows._peer import benchmark_peer, check_peer
+from tflgpu_flows._peer import check_peer
 from tflgpu_flows._places import caches_in
-from tflgpu_flows._record import Record, Result
+from tflgpu_flows._record import Record, Result, describe_job
 from tflgpu_flows._references import collect_references
 from tflgpu_flows._stages import Stages
 from tflgpu_flows._store import Store
 from tflgpu_flows._worker import Worker
 
+_LEAST_FREE_BYTES = 8 << 20
+
 
 def check_model(job: Job, store: Store) -> Result:
     """Everything but the benchmarks. Our verdict is stored before the work that only adds to it."""
-    record = Record(Result(job, job.key | {"path": str(job.entry.path), "message": ""}), store)
-    model = record.result.model
+    result = Result(job, describe_job(job) | {"host": platform.node(), "message": ""})
+    record, model = Record(result, store), result.model
     references = _reach_verdict(record)
-    if "sha256" not in model:
-        model |= _identify_unparsed(job)
-    record.save()
+    if model["status"] in ("error", "crashed", "no_reference"):
+        _check_disk(job.driver_cache.parent)
+    if "sha256" not in model and (sha256 := file_sha256(job.entry.path)):
+        model |= {"sha256": sha256, "file_bytes": job.entry.path.stat().st_size}
     if model["status"] == "mismatch":
+        record.save(pending="check")
         with record.turn("diagnosis"):
             model |= _diagnose(job, store)
-        record.save()
     if job.peer and references:
+        record.save(pending="check")
         with record.turn(job.peer):
             model |= check_peer(job, references)
-        record.save()
-    return record.result
-
-
-def benchmark_model(checked: Result, store: Store, roofline: Roofline | None) -> Result:
-    job, record = checked.job, Record(checked, store)
-    if checked.wants_benchmark:
-        with (
-            record.until_ended(),
-            record.stage("benchmark", exclusive=True),
-            _start_worker(job, job.stage_timeout_seconds + job.benchmark_seconds) as worker,
-        ):
-            worker.call(Stages.parse, checked.model["sha256"])
-            worker.call(Stages.transform)
-            checked.latency |= worker.call(Stages.load)
-            checked.latency |= worker.call(Stages.steady_state, checked.kernel_sets[0])
-            record.rows["kernels"] = worker.call(Stages.profile, roofline)
-        record.save()
-    if checked.wants_peer_benchmark:
-        with record.turn(f"benchmark of {job.peer}", exclusive=True):
-            checked.model |= benchmark_peer(job, checked.model)
-        record.save()
-    return checked
+    record.save(pending="benchmark" if result.wants_benchmark or result.wants_peer_benchmark else None)
+    return result
 
 
 def _reach_verdict(record: Record) -> list[Reference]:
@@ -65,13 +52,15 @@ def _reach_verdict(record: Record) -> list[Reference]:
     references: list[Reference] = []
     with record.until_ended(), contextlib.ExitStack() as stack:
         with record.stage("parse"):
-            worker = stack.enter_context(_start_worker(job, job.stage_timeout_seconds))
+            if job.entry.problem:
+                raise JobEndedError(*job.entry.problem)
+            worker = stack.enter_context(start_worker(job, job.stage_timeout_seconds))
             record.restart_clock()
             record.add(worker.call(Stages.parse, job.entry.sha256))
         with record.stage("reference"):
             custom_ops = sorted({row["op"] for row in record.rows["ops"] if row["is_custom"]})
             references = collect_references(job, custom_ops)
-            record.result.kernel_sets = tuple(reference.kernel_set for reference in references)
+            model["cpu_kernel_sets"] = [reference.kernel_set for reference in references]
         if not model["gpu_ops"]:
             raise JobEndedError("cpu_only", _why_cpu_only(record.rows["ops"]))
         with record.stage("transform"):
@@ -87,25 +76,35 @@ def _reach_verdict(record: Record) -> list[Reference]:
     return references
 
 
+def _check_disk(folder: Path) -> None:
+    """A compiler that cannot write fails in ways that would pass for the model's fault."""
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+
+
 def _diagnose(job: Job, store: Store) -> Row:
-    relative = Path("diagnoses", job.stem)
+    relative, draft = f"diagnoses/{job.stem}", job.driver_cache.absolute() / "diagnosis"
     try:
-        found = diagnose_job(job, store.folder / relative)
+        found = diagnose_job(job, draft)
     except (JobEndedError, TflgpuError, OSError) as error:
         cause = error.message if isinstance(error, JobEndedError) else explain(error)
         return {"diagnosis_message": f"the diagnosis did not finish: {cause}"}
-    reproducer = found.reproducer and str(found.reproducer.relative_to(store.folder))
+    drafted, stored = (json.dumps(place)[1:-1].encode() for place in (str(draft), store.locate(relative)))
+    for file in draft.iterdir():
+        content = file.read_bytes()
+        content = content.replace(drafted, stored) if file.suffix == ".json" else content
+        store.write_file(f"{relative}/{file.name}", content)
     return {
         "first_bad_op_index": found.first_bad_op_index,
         "first_bad_op": found.first_bad_op,
         "diagnosis_cause": found.cause,
         "diagnosis_message": found.message,
-        "diagnosis_path": str(relative),
-        "reproducer_path": reproducer,
+        "diagnosis_path": relative,
+        "reproducer_path": found.reproducer and f"{relative}/{found.reproducer.name}",
     }
 
 
-def _start_worker(job: Job, deadline_seconds: float) -> Worker[Stages]:
+def start_worker(job: Job, deadline_seconds: float) -> Worker[Stages]:
     job.driver_cache.mkdir(exist_ok=True)
     return Worker(Stages(job), deadline_seconds, caches_in(job.driver_cache))
 
@@ -113,11 +112,3 @@ def _start_worker(job: Job, deadline_seconds: float) -> Worker[Stages]:
 def _why_cpu_only(ops: list[Row]) -> str:
     first = next((f": {row['op']}: {row['reasons'][0]}" for row in ops if row["reasons"]), "")
     return f"the profile put no op on the device{first}"
-
-
-def _identify_unparsed(job: Job) -> Row:
-    with contextlib.suppress(OSError):
-        if job.entry.path.is_file():
-            with job.entry.path.open("rb") as file:
-                return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "file_bytes": file.tell()}
-    return {}

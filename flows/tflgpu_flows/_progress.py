@@ -12,7 +12,7 @@ from tflgpu_flows._job import Job
 
 
 class _Display:
-    def __init__(self) -> None:
+    def __init__(self, live: bool) -> None:
         console = Console(stderr=True, highlight=False)
         self.progress = Progress(
             SpinnerColumn(),
@@ -21,7 +21,7 @@ class _Display:
             TimeElapsedColumn(),
             console=console,
             transient=True,
-            disable=not console.is_terminal,
+            disable=not (live and console.is_terminal),
         )
         self.overall = self.progress.add_task("Starting", total=None)
         self.active: dict[int, TaskID] = {}
@@ -31,9 +31,9 @@ _display: ContextVar[_Display | None] = ContextVar("display", default=None)
 
 
 @contextmanager
-def display() -> Iterator[None]:
+def display(live: bool = True) -> Iterator[None]:
     """Live on a terminal; in a log, only the announcements remain."""
-    shown = _Display()
+    shown = _Display(live)
     token = _display.set(shown)
     try:
         with shown.progress:

@@ -19,7 +19,6 @@ class Result:
     job: Job
     model: Row
     latency: Row = field(default_factory=dict)
-    kernel_sets: tuple[str, ...] = ()  # Those that ran the model, the fastest first.
 
     @property
     def wants_benchmark(self) -> bool:
@@ -29,6 +28,19 @@ class Result:
     def wants_peer_benchmark(self) -> bool:
         ran = self.model.get("peer_status") in ("passed", "inconclusive", "mismatch")
         return self.job.benchmark_seconds > 0 and ran
+
+
+def describe_job(job: Job) -> Row:
+    """The columns of `models` that need no work."""
+    entry = job.entry
+    return job.key | {
+        "path": entry.origin or str(entry.path),
+        "tags": list(entry.tags),
+        "expected_status": entry.expected_status,
+        "device_kind": job.device.kind,
+        "driver_version": job.device.driver,
+        "fingerprint": job.fingerprint,
+    }
 
 
 class Record:
@@ -78,9 +90,10 @@ class Record:
         for column, (suffix, text) in findings.artifacts.items():
             self.result.model[column] = self._store.add_artifact(text, suffix)
 
-    def save(self) -> None:
+    def save(self, *, pending: str | None) -> None:
         """The row in `models` goes last, so that whoever sees it finds the others."""
         result, job = self.result, self.result.job
+        result.model["pending"] = pending
         latency = [result.latency] if "median_ms" in result.latency else []
         for table, rows in (self.rows | {"latency": latency, "models": [result.model]}).items():
             self._store.write(table, job.stem, [job.key | row for row in rows])

@@ -1,78 +1,88 @@
 """Works out what a run consists of. Whatever is wrong with the call or the machine fails here."""
 
 import contextlib
-import hashlib
 import itertools
-import json
-import os
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
-from tflgpu_core._errors import DeviceError, InvalidModelError
+from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.planning._options import check_op_name
-from tflgpu_core.planning._profiles import PROFILES
-from tflgpu_core.runtime._devices import Device, choose_device
 from tflgpu_core.runtime._interpreter import kernel_sets_of
-from tflgpu_core.runtime._litert_adapter import find_adapter
-from tflgpu_core.runtime._options import PRECISIONS, SCHEDULES, check_choice
 from tflgpu_core.tflite._model import Model
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_flows._config import RunConfig
-from tflgpu_flows._host import describe_host
-from tflgpu_flows._job import PEERS, Entry, Job, Row
-from tflgpu_flows._locks import machine_lock
+from tflgpu_flows._extras import require_extra
+from tflgpu_flows._fingerprint import Fingerprints
+from tflgpu_flows._job import Entry, Job, Row
 from tflgpu_flows._progress import announce
 from tflgpu_flows._schemas import FORMAT_VERSION
-from tflgpu_flows._store import Store
+from tflgpu_flows._series import series_of
+from tflgpu_flows._site import Site, distinct, survey
+from tflgpu_flows._store import Store, storable
 from tflgpu_flows._zoo import Zoo, load_zoo
+from tflgpu_flows.regressions._changes import Key
+from tflgpu_flows.regressions._latency import LatencyLimit, latency_limits
 
 
 @dataclass(frozen=True)
 class Run:
     config: RunConfig
     zoo: Zoo
-    device: Device
-    peer_adapter: str | None
+    sites: tuple[Site, ...]
     store: Store
     started_at: datetime
     id: str
 
-    def jobs(self, scratch: Path) -> list[Job]:
-        config = self.config
-        matrix = itertools.product(self.zoo.entries, config.profiles, config.precisions)
-        return [
-            Job(
+    @property
+    def series(self) -> str:
+        return str(storable(series_of(self.config, self.zoo.name)))
+
+    def jobs(self, scratch: Path) -> Iterator[Job]:
+        config, fingerprints = self.config, Fingerprints()
+        matrix = itertools.product(self.zoo.entries, config.profiles, config.precisions, self.sites)
+        for number, (entry, profile, precision, site) in enumerate(matrix):
+            job = Job(
                 run_id=self.id,
                 number=number,
                 entry=_with_run_options(entry, config),
                 profile=profile,
                 precision=precision,
-                device=self.device,
-                schedule=config.schedule or ("cpu" if self.device.kind == "cpu" else "gpu"),
+                device=site.device,
+                schedule=config.schedule or ("cpu" if site.device.kind == "cpu" else "gpu"),
                 seed=config.seed,
                 stage_timeout_seconds=config.stage_timeout_seconds,
                 benchmark_seconds=config.benchmark_seconds,
                 driver_cache=scratch / str(number),
                 reference=config.reference,
-                peer=config.peer if self.peer_adapter else None,
+                peer=config.peer if site.peer_adapter else None,
                 tune_seconds=config.tune_seconds,
             )
-            for number, (entry, profile, precision) in enumerate(matrix)
-        ]
+            yield replace(job, fingerprint=fingerprints.of(job, site.host))
+
+    def latency_limit(self, job: Job) -> LatencyLimit | None:
+        return self._latency_limits.get(Key(*(str(storable(job.key[name])) for name in Key._fields)))
+
+    @cached_property
+    def _latency_limits(self) -> dict[Key, LatencyLimit]:
+        return latency_limits(self.store, self.series, self.config.gate)
 
     def row(self) -> Row:
         """The columns of `runs` that are known from the start."""
-        device = self.device
-        return describe_host() | {
+        config, site = self.config, self.sites[0]
+        device = site.device
+        return site.host | {
             "run_id": self.id,
-            "series": (self.zoo.name or _derive_series(self.config)) + _series_suffix(self.config),
+            "series": self.series,
+            "ad_hoc": self.zoo.name is None or bool(config.names or config.tags),
             "format_version": FORMAT_VERSION,
             "started_at": self.started_at,
-            "seed": self.config.seed,
-            "config_json": json.dumps(self.config.model_dump(), default=str),
+            "complete": False,
+            "seed": config.seed,
+            "config_json": config.as_json(),
             "device": device.name,
             "device_kind": device.kind,
             "device_vendor": device.vendor,
@@ -80,45 +90,43 @@ class Run:
             "opencl_platform": device.platform,
             "opencl_version": device.version,
             "driver_version": device.driver,
-            "reference_package": self.config.reference,
-            "peer": self.config.peer,
-            "peer_adapter": self.peer_adapter,
-            "tune_budget_seconds": self.config.tune_seconds,
+            "reference_package": config.reference,
+            "peer": config.peer,
+            "peer_adapter": site.peer_adapter,
+            "tune_budget_seconds": config.tune_seconds,
         }
 
 
 def prepare_run(config: RunConfig) -> Run:
-    for profile in config.profiles:
-        check_choice("profile", profile, tuple(PROFILES))
-    for precision in config.precisions:
-        check_choice("precision", precision, PRECISIONS)
-    if config.schedule is not None:
-        check_choice("schedule", config.schedule, SCHEDULES)
-    if config.peer is not None:
-        check_choice("peer", config.peer, PEERS)
-    kernel_sets_of(config.reference)
-    zoo = load_zoo(config.paths)
+    if config.dask:
+        require_extra("dask", "prefect_dask", "--dask")
+    else:
+        kernel_sets_of(config.reference)
+    store = Store(config.out)
+    store.check_writable()
+    zoo = load_zoo(config.paths, names=config.names, tags=config.tags, model_folder=config.model_folder)
     for option, items in (("keep_on_cpu", config.keep_on_cpu), ("keep_fp32", config.keep_fp32)):
         for item in items:
             if isinstance(item, str):
                 check_op_name(item, _readable_models(zoo), option)
-    with machine_lock(exclusive=False):
-        device = choose_device(config.device)
-        adapter = _find_peer_adapter() if config.peer else None
-    store = Store(config.out)
+    sites = distinct(_find_sites(config))
+    for site in sites:
+        announce(f"Device: {site.device.name} ({site.device.platform})")
+    if fault := sites[0].peer_fault:
+        announce(f"Going on without the peer. {fault}")
+    elif config.peer:
+        announce(f"The peer's adapter: {sites[0].peer_adapter}")
     store.prepare()
     now = datetime.now(UTC)
-    return Run(config, zoo, device, adapter, store, now, f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}")
+    return Run(config, zoo, sites, store, now, f"{now:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}")
 
 
-def _find_peer_adapter() -> str | None:
-    try:
-        adapter = find_adapter()
-    except DeviceError as error:
-        announce(f"Going on without the peer. {error}")
-        return None
-    announce(f"The peer's adapter: {adapter}")
-    return adapter
+def _find_sites(config: RunConfig) -> list[Site]:
+    if config.dask:
+        from tflgpu_flows._fleet import find_sites
+
+        return find_sites(config)
+    return [survey(selector, config.reference, bool(config.peer)) for selector in config.selectors]
 
 
 def _readable_models(zoo: Zoo) -> Iterator[Model]:
@@ -135,24 +143,3 @@ def _with_run_options(entry: Entry, config: RunConfig) -> Entry:
         quantized_ops=config.quantized_ops and entry.quantized_ops,
         keep_fp32=entry.keep_fp32 + config.keep_fp32,
     )
-
-
-def _series_suffix(config: RunConfig) -> str:
-    """These change what is measured, so they part the runs of a named zoo too."""
-    reference = "" if config.reference == "litert" else f"+{config.reference}"
-    return reference if config.tune_seconds is None else f"{reference}+tuned"
-
-
-def _derive_series(config: RunConfig) -> str:
-    """The same for two calls that ask for the same work, in whatever order."""
-    paths = sorted({Path(os.path.realpath(path)) for path in config.paths})
-    asked: list[object] = [
-        paths,
-        sorted(config.profiles),
-        sorted(config.precisions),
-        config.device,
-        config.schedule,
-    ]
-    asked += [sorted(map(str, config.keep_on_cpu)), config.max_partitions, config.quantized_ops]
-    asked += sorted(map(str, config.keep_fp32))
-    return f"{paths[0].stem}-{hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:8]}"

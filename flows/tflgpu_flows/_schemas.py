@@ -52,7 +52,7 @@ SCHEMAS: dict[str, pa.Schema] = {
         ("series", _TEXT, "Groups comparable runs: the zoo's name, or else derived from paths and options"),
         ("format_version", _INT, "The version of these tables"),
         ("started_at", _TIME, "When the run began"),
-        ("finished_at", _TIME, "When it ended; null until it is complete"),
+        ("finished_at", _TIME, "When its last model ended; null until then"),
         ("complete", _FLAG, "Whether every planned model has its final row"),
         ("planned_models", _INT, "How many rows of `models` the run set out to write"),
         ("failed_models", _INT, "How many of them fail the run; null until it is complete"),

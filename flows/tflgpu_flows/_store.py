@@ -8,6 +8,7 @@ whoever finds the hidden file can finish the work.
 import contextlib
 import hashlib
 import io
+import os
 import re
 import tempfile
 import uuid
@@ -54,6 +55,17 @@ class Store:
         except OSError as error:
             raise UsageError(f"cannot keep results in {self.address}: {error}") from error
 
+    def check_writable(self) -> None:
+        """A quick look, which creates nothing."""
+        if self.folder:
+            nearest = next(
+                path for path in (self.folder, *self.folder.absolute().parents) if os.path.lexists(path)
+            )
+            if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):  # noqa: PTH112
+                raise UsageError(f"cannot keep results in {self.address}: {nearest} is not a writable folder")
+        else:
+            self.prepare()
+
     def check(self) -> None:
         """For readers: fails unless there is a folder whose tables, if it has any, are of our format."""
         try:
@@ -71,6 +83,16 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 return self._read(table, runs, names)
         return self._read(table, runs, names)
+
+    def read_part(self, table: str, part: str) -> list[Row]:
+        try:
+            return list(self._load(table, f"{part}.parquet", SCHEMAS[table].names).to_pylist())
+        except FileNotFoundError:
+            return []
+
+    def remove_parts(self, table: str, run_id: str, *, but: Collection[str]) -> None:
+        names = self._by_run(table).get(run_id, [])
+        self.remove_files(f"{table}/{name}" for name in names if name.removesuffix(".parquet") not in but)
 
     def write(self, table: str, part: str, rows: Sequence[Row]) -> None:
         """Writing a part again replaces it, so repeated work leaves no duplicate rows."""
@@ -108,6 +130,9 @@ class Store:
                 merged.seek(0)
                 self._files.write(f"{table}/.{run_id}.merged", merged)
             self._publish(table, run_id, [f".{run_id}.merged", *names])
+
+    def locate(self, relative: str) -> str:
+        return f"{self.folder.absolute() if self.folder else self.address.rstrip('/')}/{relative}"
 
     def has_file(self, relative: str) -> bool:
         return self._files.exists(_inside(relative))

@@ -1,85 +1,88 @@
 """The table that ends a run."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tflgpu_flows._job import Row
+from tflgpu_flows._job import PEERS, Row
+from tflgpu_flows._outcome import Outcome
 from tflgpu_flows._progress import printable
-from tflgpu_flows._record import Result
 from tflgpu_flows._statuses import FAILING_STATUSES
+from tflgpu_flows._store import Store
+from tflgpu_flows.regressions._formats import as_table
 
 _LOG_WIDTH = 200  # A log or a pipe has no width of its own.
 
 
-def print_summary(results: Sequence[Result], folder: Path) -> None:
-    console = Console(highlight=False)
+def print_summary(outcome: Outcome, store: Store) -> None:
+    console, models = Console(highlight=False), outcome.models
     if not console.is_terminal:
         console.width = _LOG_WIDTH
-    console.print(_table(results))
-    for result in results:
-        for text in _remarks(result, folder):
+    console.print(_table(models))
+    for model in models:
+        for text in _remarks(model, store.address):
             console.print(printable(text), soft_wrap=True)
-    counts = Counter(result.model["status"] for result in results)
-    console.print(", ".join(f"{count} {status}" for status, count in counts.most_common()))
-    timed = [result.latency for result in results if "median_ms" in result.latency]
-    ratios = [row["median_over_cpu"] for row in timed if row["cpu_kernel_set"].endswith("xnnpack")]
+    carried = sum(model["carried_from"] is not None for model in models)
+    console.print(outcome.counts + f"; {carried} carried forward as unchanged" * bool(carried))
+    ratios = [
+        model["median_over_cpu"] for model in models if (model["cpu_kernel_set"] or "").endswith("xnnpack")
+    ]
     if ratios:
         mean = statistics.geometric_mean(ratios)
         console.print(f"Latency over XNNPACK's, geometric mean of {len(ratios)}: {mean:.2f}")
-    console.print(printable(f"Results of run {results[0].job.run_id} are in {folder}"), soft_wrap=True)
+    if outcome.comparison and outcome.comparison.base:
+        console.print(Text(as_table(outcome.comparison, console.width)), soft_wrap=True)
+    console.print(printable(f"Results of run {outcome.run_id} are in {store.address}"), soft_wrap=True)
 
 
-def _remarks(result: Result, folder: Path) -> Iterator[str]:
-    label, model = result.job.label, result.model
-    if model["status"] != "passed":
-        yield f"{label}: {model['status']} at {model['stage']}: {model['message']}"
-    if "diagnosis_message" in model:
+def _remarks(model: Row, address: str) -> Iterator[str]:
+    label = f"{model['model']} ({model['profile']}, {model['precision']})"
+    status, expected = model["status"], model["expected_status"]
+    if status != "passed" or expected not in (None, status):
+        aside = "" if expected is None else " (as expected)" if expected == status else f" (not {expected})"
+        yield f"{label}: {status}{aside} at {model['stage']}: {model['message']}"
+    if model["diagnosis_message"]:
         yield f"  Diagnosis: {model['diagnosis_message']}"
-    if "diagnosis_path" in model:
-        yield f"  Its files are in {folder / model['diagnosis_path']}"
-    if model.get("peer_status", "passed") != "passed":
-        yield f"{label} in {result.job.peer}: {model['peer_status']}: {model['peer_message']}"
+    if model["diagnosis_path"]:
+        yield f"  Its files are in {address.rstrip('/')}/{model['diagnosis_path']}"
+    if model["peer_status"] not in (None, "passed"):
+        yield f"{label} in {PEERS[0]}: {model['peer_status']}: {model['peer_message']}"
 
 
-def _table(results: Sequence[Result]) -> Table:
-    varying = [
-        key for key in ("signature", "profile", "precision") if len({r.model[key] for r in results}) > 1
-    ]
+def _table(models: Sequence[Row]) -> Table:
+    keys = ("signature", "profile", "precision", "device")
+    varying = [key for key in keys if len({model[key] for model in models}) > 1]
     names = [Column(name, overflow="fold") for name in ("model", *varying)]
     numbers = [Column(name, justify="right", no_wrap=True) for name in ("GPU ops", "ms", "CPU ms", "ratio")]
     table = Table(
         *names, Column("status", no_wrap=True), *numbers, box=box.SIMPLE_HEAD, collapse_padding=True
     )
-    if peer := results[0].job.peer:
-        table.add_column(peer)
+    if any(model["peer_status"] for model in models):
+        table.add_column(PEERS[0])
         table.add_column("its ms", justify="right", no_wrap=True)
-    for result in results:
-        model, latency = result.model, result.latency
+    for model in models:
         table.add_row(
             *(printable(model[key]) for key in ("model", *varying)),
             _coloured(model["status"]),
-            f"{model['gpu_ops']}/{model['total_ops']}" if "total_ops" in model else "",
-            *(_figure(latency, key) for key in ("median_ms", "cpu_median_ms", "median_over_cpu")),
-            *(_peer_cells(model) if "peer_status" in model else ()),
+            "" if model["total_ops"] is None else f"{model['gpu_ops']}/{model['total_ops']}",
+            *(_figure(model[key]) for key in ("median_ms", "cpu_median_ms", "median_over_cpu")),
+            *(_peer_cells(model) if model["peer_status"] else ()),
         )
     return table
 
 
 def _peer_cells(model: Row) -> tuple[Text, str]:
-    caveat = "" if model.get("peer_fully_accelerated", True) else " (used the CPU)"
-    return _coloured(model["peer_status"]) + caveat, _figure(model, "peer_median_ms")
+    caveat = " (used the CPU)" if model["peer_fully_accelerated"] is False else ""
+    return _coloured(model["peer_status"]) + caveat, _figure(model["peer_median_ms"])
 
 
 def _coloured(status: str) -> Text:
     return Text(status, "red" if status in FAILING_STATUSES else "green" if status == "passed" else "yellow")
 
 
-def _figure(row: Row, column: str) -> str:
-    return f"{row[column]:.2f}" if column in row else ""
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"

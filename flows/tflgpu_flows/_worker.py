@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from multiprocessing.connection import Connection
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+from typing import Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from tflgpu_flows._job import JobEndedError
 from tflgpu_flows._launcher import Child

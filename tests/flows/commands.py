@@ -1,16 +1,23 @@
 """Runs the command line as a user does."""
 
+import contextlib
 import os
+import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pandas as pd
+import psutil
 
 from models import ModelBuilder
+from tflgpu_flows._prefect import NO_TELEMETRY
 from tflgpu_flows._schemas import SCHEMAS
+from tflgpu_flows._server import temporary_server
 
 CHECKOUT = Path(__file__).parents[2]
 PLANTED = str(Path(__file__).with_name("planted"))
@@ -38,6 +45,46 @@ def tflgpu(*arguments, home, program=TFLGPU, **extra):
     return done
 
 
+@contextlib.contextmanager
+def started(*command, home, log="log.txt", **extra):
+    """A process of ours in the background, with its output in a file."""
+    with (
+        (home / log).open("a") as file,
+        subprocess.Popen(
+            list(map(str, command)),
+            cwd=home,
+            env=environment(home, **extra),
+            stdout=file,
+            stderr=file,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell ignores it.
+        ) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def prefect_server(home):
+    """Its address. Runs that share it are spared a server's start each."""
+    with mock.patch.dict(os.environ, environment(home), clear=True), contextlib.ExitStack() as stack:
+        os.environ.update(NO_TELEMETRY)
+        url = stack.enter_context(temporary_server())
+        running = stack.pop_all()
+    with running:
+        yield url
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def descendants_of(pid):
+    return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+
+
 def read_tables(folder):
     return SimpleNamespace(**{table: pd.read_parquet(folder / table) for table in SCHEMAS})
 
@@ -48,11 +95,11 @@ def scaling_model():
     return m.build(m.op("MUL", x, 1.25, shape=x.shape))
 
 
-def wait_until(condition, seconds=240):
+def wait_until(condition, seconds=240, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def is_running(pid):

@@ -6,9 +6,10 @@ import pytest
 
 from commands import PLANTED, read_tables, scaling_model
 from tflgpu_flows import _pipeline
+from tflgpu_flows._benchmark import Rooflines, benchmark_model
 from tflgpu_flows._job import Entry, Job, JobEndedError
 from tflgpu_flows._peer import check_peer
-from tflgpu_flows._pipeline import benchmark_model, check_model
+from tflgpu_flows._pipeline import check_model
 from tflgpu_flows._store import Store
 
 
@@ -50,9 +51,9 @@ def test_a_mismatch_is_stored_before_its_diagnosis_and_outlasts_its_failure(make
     assert before.models.status.tolist() == ["mismatch"] and not before.accuracy.passed.all()
     assert after.accuracy.equals(before.accuracy)
     assert after.models.diagnosis_message.tolist() == ["the diagnosis did not finish: the process died"]
-    assert after.models.drop(columns="diagnosis_message").equals(
-        before.models.drop(columns="diagnosis_message")
-    )
+    assert (before.models.pending.tolist(), after.models.pending.count()) == (["check"], 0)
+    changed = ["diagnosis_message", "pending"]
+    assert after.models.drop(columns=changed).equals(before.models.drop(columns=changed))
 
 
 def test_a_peer_that_hangs_is_a_timeout_of_its_own(make_job):
@@ -66,7 +67,7 @@ def test_the_tuned_program_that_was_validated_is_the_one_benchmarked(make_job, s
     assert any((tmp_path / "chosen" / "tuning").iterdir())
     shutil.rmtree(tmp_path / "chosen")
     (tmp_path / "last.cl").unlink()
-    row = benchmark_model(checked, store, None).model
+    row = benchmark_model(checked, store, Rooflines()).model
     assert (row["status"], row["tune_outcome"], row["tuned_kernels"]) == ("passed", "passed", 1)
     tuned = store.folder / row["source_path"]
     (untuned,) = set(tuned.parent.glob("*.cl")) - {tuned}

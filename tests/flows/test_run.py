@@ -1,18 +1,14 @@
 """Whole runs, with real Prefect and a real device. Each costs a server's start, so they are few."""
 
-import contextlib
 import hashlib
 import json
-import signal
 import sqlite3
-import subprocess
-from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 
-from commands import PLANTED, TFLGPU, environment, is_running, read_tables, scaling_model, tflgpu, wait_until
+from commands import PLANTED, is_running, read_tables, scaling_model, tflgpu
 from loops import while_
 from models import ModelBuilder
 
@@ -194,39 +190,3 @@ def test_a_zoo_runs_in_each_precision_with_its_signature_and_shapes_and_outlasts
     assert tables.latency.empty
     assert (done.stdout + done.stderr).count("no working adapter") == 1
     assert tables.runs.peer_adapter.isna().all() and tables.models.peer_status.isna().all()
-
-
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_a_stopped_run_keeps_its_rows_and_leaves_no_child(home, tmp_path, device, ending):
-    (tmp_path / "driver_hang.tflite").write_bytes(scaling_model())
-    pid_file = tmp_path / "hung.pid"
-    with subprocess.Popen(
-        [TFLGPU, "run", "missing.tflite", "driver_hang.tflite", "--jobs=1", f"--device={device.index}"],
-        cwd=tmp_path,
-        env=environment(home, PYTHONPATH=PLANTED, PLANTED_PID_FILE=str(pid_file)),
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell ignores it.
-    ) as process:
-        try:
-            wait_until(lambda: pid_file.exists() or process.poll() is not None)
-            children = children_of(process.pid)
-            process.send_signal(ending)
-            assert "Traceback" not in process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    assert process.returncode == (130 if ending == signal.SIGINT else -ending)
-    assert len(children) == 2  # The server and the hung worker.
-    wait_until(lambda: not any(map(is_running, children)), seconds=10)
-    tables = read_tables(tmp_path / "results")
-    assert tables.runs.complete.tolist() == [False]
-    assert tables.models.model.tolist() == ["missing"]
-
-
-def children_of(pid):
-    found = []
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with contextlib.suppress(OSError):
-            if f"\nPPid:\t{pid}\n" in status.read_text():
-                found.append(int(status.parent.name))
-    return found

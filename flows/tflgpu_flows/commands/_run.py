@@ -2,7 +2,7 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -10,19 +10,25 @@ from typer import Argument, Option
 from tflgpu_flows._options import (
     FINDING,
     TUNE_SECONDS,
-    Device,
     KeepFp32,
     KeepOnCpu,
     MaxPartitions,
     QuantizedOps,
-    Reference,
     Schedule,
-    Seed,
     Tune,
     TuneSeconds,
     split,
     split_ops,
 )
+
+if TYPE_CHECKING:
+    from tflgpu_flows._outcome import Outcome
+    from tflgpu_flows._store import Store
+
+
+def _option(help: str, default: str, *names: str, **limits: Any) -> Any:
+    """An option that a zoo file may set, and whose default is therefore only shown."""
+    return Option(*names, help=help, show_default=default, **limits)
 
 
 def run(
@@ -30,69 +36,101 @@ def run(
         list[Path] | None,
         Argument(help="Models, folders or zoo files; none means the starter zoo.", readable=False),
     ] = None,
-    out: Annotated[Path, Option(help="The folder for the tables and artifacts.")] = Path("results"),
-    profile: Annotated[str, Option(help="Profiles, separated by commas.")] = "full",
-    precision: Annotated[str, Option(help="fp32, fp16 or both, separated by a comma.")] = "fp32",
-    device: Device = None,
+    out: Annotated[str | None, _option("A folder or fsspec address for the tables.", "results")] = None,
+    name: Annotated[list[str] | None, Option(help="Only models whose name matches this pattern.")] = None,
+    tag: Annotated[list[str] | None, Option(help="Only models with this tag.")] = None,
+    model_folder: Annotated[
+        Path | None, Option(help="Take files with the right hash from here, in place of downloads.")
+    ] = None,
+    profile: Annotated[str | None, _option("Profiles, separated by commas.", "full")] = None,
+    precision: Annotated[str | None, _option("fp32, fp16 or both, separated by a comma.", "fp32")] = None,
+    device: Annotated[
+        str | None, Option(help="Indices, gpu, cpu or parts of names, separated by commas.")
+    ] = None,
     schedule: Schedule = None,
     keep_on_cpu: KeepOnCpu = "",
     max_partitions: MaxPartitions = None,
     quantized_ops: QuantizedOps = True,
     keep_fp32: KeepFp32 = "",
-    reference: Reference = "litert",
+    reference: Annotated[
+        str | None, _option("The CPU interpreter: litert or tflite-runtime.", "litert")
+    ] = None,
     peer: Annotated[str | None, Option(help="litert-gpu also measures Google's GPU accelerator.")] = None,
     tune: Tune = False,
     tune_seconds: TuneSeconds = None,
-    seed: Seed = 0,
-    jobs: Annotated[
-        int | None, Option(min=1, help="Models checked at once; by default the cores, up to 8.")
+    seed: Annotated[int | None, _option("The seed of the inputs.", "0", min=0)] = None,
+    jobs: Annotated[int | None, _option("Models checked at once.", "the cores, up to 8", min=1)] = None,
+    timeout: Annotated[
+        float | None, _option("Seconds that one stage of one model may take.", "600", min=0.001)
     ] = None,
-    timeout: Annotated[float, Option(min=0.001, help="Seconds that one stage of one model may take.")] = 600,
-    benchmark_seconds: Annotated[float, Option(min=0, help="Timing per model; 0 skips benchmarks.")] = 2,
+    benchmark_seconds: Annotated[
+        float | None, _option("Timing per model; 0 skips benchmarks.", "2", min=0)
+    ] = None,
+    changed_only: Annotated[
+        bool | None, Option("--changed-only/--all", help="Carry forward the rows of unchanged work.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Finish the run that was stopped.")] = False,
+    gate: Annotated[bool | None, Option("--gate/--no-gate", help="Also fail on a regression.")] = None,
+    dask: Annotated[str | None, Option(help="Run on the Dask scheduler at this address.")] = None,
 ) -> None:
     """Compile, validate and benchmark models, and store the results as Parquet."""
-    from pydantic import ValidationError
-
-    from tflgpu_core._errors import UsageError
-    from tflgpu_flows._config import RunConfig
-    from tflgpu_flows._faults import list_faults
-    from tflgpu_flows._host import usable_cores
-    from tflgpu_flows._prefect import prefect_session
-    from tflgpu_flows._progress import announce, display
-    from tflgpu_flows._run import prepare_run
-    from tflgpu_flows._statuses import FAILING_STATUSES
+    from tflgpu_flows._progress import display
     from tflgpu_flows._summary import print_summary
 
-    try:
-        config = RunConfig(
-            paths=paths or [],
-            out=out,
-            profiles=split(profile),
-            precisions=split(precision),
-            device=device,
-            schedule=schedule,
-            keep_on_cpu=split_ops(keep_on_cpu),
-            max_partitions=max_partitions,
-            quantized_ops=quantized_ops,
-            keep_fp32=split_ops(keep_fp32),
-            reference=reference,
-            peer=peer,
-            tune_seconds=TUNE_SECONDS if tune and tune_seconds is None else tune_seconds,
-            seed=seed,
-            jobs=jobs or min(usable_cores(), 8),
-            stage_timeout_seconds=timeout,
-            benchmark_seconds=benchmark_seconds,
-        )
-    except ValidationError as error:
-        raise UsageError(list_faults(error)) from error
+    options = {
+        "out": out,
+        "names": name and split(",".join(name)),
+        "tags": tag and split(",".join(tag)),
+        "model_folder": model_folder,
+        "profiles": None if profile is None else split(profile.lower()),
+        "precisions": None if precision is None else split(precision.lower()),
+        "devices": None if device is None else split(device),
+        "schedule": schedule,
+        "keep_on_cpu": split_ops(keep_on_cpu) or None,
+        "max_partitions": max_partitions,
+        "quantized_ops": None if quantized_ops else False,
+        "keep_fp32": split_ops(keep_fp32) or None,
+        "reference": reference,
+        "peer": peer,
+        "tune_seconds": TUNE_SECONDS if tune and tune_seconds is None else tune_seconds,
+        "seed": seed,
+        "jobs": jobs,
+        "stage_timeout_seconds": timeout,
+        "benchmark_seconds": benchmark_seconds,
+        "changed_only": changed_only,
+        "gated": gate,
+        "dask": dask,
+    }
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with display():
-        prepared = prepare_run(config)
-        announce(f"Device: {prepared.device.name} ({prepared.device.platform})")
-        with prefect_session():
-            from tflgpu_flows._flow import run_flow
-
-            results = run_flow(prepared)
-    print_summary(results, out)
-    if any(result.model["status"] in FAILING_STATUSES for result in results):
+        outcome, store = _run(paths or [], options, resume)
+    print_summary(outcome, store)
+    if outcome.finding:
         raise typer.Exit(FINDING)
+
+
+def _run(paths: list[Path], options: dict[str, Any], resume: bool) -> tuple["Outcome", "Store"]:
+    from dataclasses import replace
+
+    from tflgpu_flows._config import resolve_config
+    from tflgpu_flows._outcome import judge_run
+    from tflgpu_flows._prefect import configure_prefect, prefect_session
+    from tflgpu_flows._progress import announce
+    from tflgpu_flows._resume import find_resumable
+    from tflgpu_flows._run import prepare_run
+    from tflgpu_flows._store import Store
+
+    configure_prefect()
+    config, earlier = find_resumable(paths, options) if resume else (resolve_config(paths, options), None)
+    if earlier and earlier["complete"]:
+        announce(f"Nothing is left to do: run {earlier['run_id']} is complete")
+        return judge_run(store := Store(config.out), earlier["run_id"], config), store
+    if resume and not earlier:
+        announce("There is no run to resume, so this is a new one")
+    prepared = prepare_run(config)
+    if earlier:
+        prepared = replace(prepared, id=earlier["run_id"], started_at=earlier["started_at"])
+    with prefect_session():
+        from tflgpu_flows._flow import run_flow
+
+        return run_flow(prepared, earlier), prepared.store

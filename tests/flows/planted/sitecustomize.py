@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import errno
 import os
 import re
 import sys
@@ -16,6 +17,11 @@ def segfault(*_, **__):
 def hang(*_, **__):
     Path(os.environ["PLANTED_PID_FILE"]).write_text(str(os.getpid()))
     ctypes.PyDLL(None).sleep(3600)  # Holds the GIL, as a stuck driver call may.
+
+
+def hang_once():
+    if not Path(os.environ["PLANTED_PID_FILE"]).exists():
+        hang()
 
 
 def multiply_twice(source):
@@ -37,6 +43,8 @@ def plant_in_device_worker(name):
         cl.Program.build = segfault
     elif name == "driver_hang":
         cl.Program.build = hang
+    elif name == "hangs_once":
+        hang_once()
     elif name == "benchmark_crash":
         sys.modules["tflgpu_flows._stages"].time_alternating = segfault
     elif name == "challenger_wins":
@@ -64,6 +72,20 @@ def plant_in_reference_worker(name):
         module.run_reference = lambda *args: segfault() if "xnnpack" in args else run(*args)
 
 
+def refuse_to_open(event, arguments):
+    if event == "open" and str(arguments[0]).startswith(os.environ["PLANTED_OTHER_MACHINE"]):
+        raise FileNotFoundError(arguments[0])
+
+
+def fill_the_disk(event, arguments):
+    if event == "os.rename" and re.search(os.environ["PLANTED_FULL_DISK_AT"], str(arguments[1])):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+if "PLANTED_OTHER_MACHINE" in os.environ:
+    sys.addaudithook(refuse_to_open)
+if "PLANTED_FULL_DISK_AT" in os.environ:
+    sys.addaudithook(fill_the_disk)
 if "tflgpu_flows._child" in sys.orig_argv:
     from multiprocessing.connection import Connection
 

@@ -1,0 +1,114 @@
+"""Knows which workers of a Dask cluster can take a run's jobs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distributed import Client
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._config import RunConfig
+from tflgpu_flows._host import code_sha256
+from tflgpu_flows._job import explain
+from tflgpu_flows._progress import announce
+from tflgpu_flows._remote import enlist, offer, resource_of
+from tflgpu_flows._site import Site
+
+_CONNECT_SECONDS = 20
+_DECLARED = "GPU"  # The resource by which clusters commonly share their cards.
+
+
+def find_sites(config: RunConfig) -> list[Site]:
+    """For each selector, the device that most workers have, GPUs first."""
+    try:
+        client = Client(config.dask, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot reach the Dask scheduler at {config.dask} ({explain(error)})") from error
+    with client:
+        fleet, deadline = Fleet(client, config), time.monotonic() + config.stage_timeout_seconds
+        if not fleet.workers():
+            announce(f"Waiting for a worker at {config.dask}")
+        while not (workers := list(fleet.workers())):
+            if time.monotonic() > deadline:
+                raise UsageError(f"no worker has joined the Dask scheduler at {config.dask}")
+            time.sleep(0.5)
+        return [_commonest(fleet.survey(selector, workers)) for selector in config.selectors]
+
+
+def _commonest(answers: dict[str, Site | str]) -> Site:
+    sites = [answer for answer in answers.values() if isinstance(answer, Site)]
+    if not sites:
+        raise UsageError(f"no Dask worker can take the run: {_causes(answers)}")
+    counts = Counter(resource_of(site.device) for site in sites)
+    return min(sites, key=lambda s: (s.device.kind != "gpu", -counts[resource_of(s.device)], s.host["host"]))
+
+
+def _causes(answers: dict[str, Any]) -> str:
+    by_cause = {cause: worker for worker, cause in answers.items()}
+    return "; ".join(f"{worker}: {cause}" for cause, worker in by_cause.items())
+
+
+class Fleet:
+    def __init__(self, client: Client, config: RunConfig) -> None:
+        self._client, self._config = client, config
+        self._asked: set[str] = set()
+        self._enlisted: dict[str, set[str]] = {}  # The workers of each resource.
+        self._refusals: dict[str, str] = {}
+        self._last_served = time.monotonic()
+        self.resources: dict[str, dict[str, int]] = {}  # What a task for that resource asks for.
+
+    def workers(self) -> dict[str, Any]:
+        """If any declare a GPU, then only those."""
+        found = self._client.scheduler_info(n_workers=-1)["workers"]
+        return {name: info for name, info in found.items() if info["resources"].get(_DECLARED)} or found
+
+    def survey(self, selector: str | None, workers: Sequence[str]) -> dict[str, Site | str]:
+        answers = self._ask(workers, offer, selector, self._config.reference, bool(self._config.peer))
+        other_code = "it has another version of tflgpu than the machine that starts the run"
+        return {
+            worker: other_code
+            if isinstance(site, Site) and site.host["code_sha256"] != code_sha256()
+            else site
+            for worker, site in answers.items()
+        }
+
+    def muster(self, sites: Sequence[Site], api_url: str) -> int:
+        """Enlists the workers that are new, and counts them all. Fails if a device has none for long."""
+        workers, first = self.workers(), not self._asked
+        if new := sorted(workers.keys() - self._asked):
+            self._asked.update(new)
+            for selector in self._config.selectors:
+                for worker, answer in self.survey(selector, new).items():
+                    self._consider(worker, answer, sites, api_url)
+            for worker in sorted(self._refusals.keys() & new):
+                announce(f"Passing over the worker {worker}: {self._refusals[worker]}")
+        present = [self._enlisted.get(resource_of(site.device), set()) & workers.keys() for site in sites]
+        if all(present):
+            self._last_served = time.monotonic()
+            declared = {_DECLARED: 1} if any(i["resources"].get(_DECLARED) for i in workers.values()) else {}
+            self.resources = {s.device.name: {resource_of(s.device): 1} | declared for s in sites}
+        elif first or time.monotonic() - self._last_served > self._config.stage_timeout_seconds:
+            causes = _causes(self._refusals) or "they are gone; --resume goes on once they are back"
+            raise UsageError(f"no Dask worker can take the run: {causes}")
+        return sum(map(len, present))
+
+    def _consider(self, worker: str, answer: Site | str, sites: Sequence[Site], api_url: str) -> None:
+        if isinstance(answer, str):
+            self._refusals[worker] = answer
+        elif (resource := resource_of(answer.device)) not in {resource_of(site.device) for site in sites}:
+            self._refusals[worker] = f"it has {answer.device.name} with the driver {answer.device.driver}"
+        elif cause := self._ask([worker], enlist, resource, api_url)[worker]:
+            self._refusals[worker] = cause
+        else:
+            self._enlisted.setdefault(resource, set()).add(worker)
+
+    def _ask(self, workers: Sequence[str], function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        answers = self._client.run(function, *arguments, workers=list(workers), on_error="return")
+        return {worker: _as_text(answers.get(worker, "it has left")) for worker in workers}
+
+
+def _as_text(answer: object) -> object:
+    if isinstance(answer, ImportError):
+        return f"{explain(answer)}; on the worker, pip install 'tflgpu[dask]'"
+    return explain(answer) if isinstance(answer, BaseException) else answer

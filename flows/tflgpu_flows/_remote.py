@@ -1,0 +1,116 @@
+"""What runs on a Dask worker. It shares no disk with us, so files travel with the task and its result."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import httpx
+from distributed import get_worker
+from distributed.worker import thread_state
+
+from tflgpu_core._errors import TflgpuError
+from tflgpu_core.runtime._devices import Device
+from tflgpu_flows._benchmark import Rooflines, benchmark_model
+from tflgpu_flows._job import Job, explain
+from tflgpu_flows._pipeline import check_model
+from tflgpu_flows._places import scratch_folder
+from tflgpu_flows._record import Result
+from tflgpu_flows._site import Site, survey
+from tflgpu_flows._store import Store
+from tflgpu_flows._worker import Cancellation
+from tflgpu_flows.regressions._latency import LatencyLimit
+
+_offered: dict[str, Device] = {}  # By resource. Each machine numbers its devices its own way.
+
+
+def resource_of(device: Device) -> str:
+    return f"OpenCL {device.name} {device.driver}"
+
+
+async def offer(selector: str | None, reference: str, peer: bool, dask_worker: Any) -> Site | str:
+    """Makes the device a resource of the worker, or says why there is none."""
+    try:
+        site = await asyncio.to_thread(survey, selector, reference, peer)
+    except (TflgpuError, OSError) as error:
+        return explain(error)
+    _offered[resource_of(site.device)] = site.device
+    return site
+
+
+async def enlist(resource: str, api_url: str, dask_worker: Any) -> str | None:
+    """Opens the worker to the tasks for that device, unless it could not report them to Prefect."""
+    try:
+        async with httpx.AsyncClient(trust_env="//127.0.0.1" not in api_url, timeout=30) as client:
+            await client.get(f"{api_url}/health")
+    except httpx.TransportError as error:
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and "SSL" not in str(error):
+            return f"it cannot reach Prefect at {api_url}; set PREFECT_API_URL to a server that it can"
+    await dask_worker.set_resources(**{resource: 1})
+    return None
+
+
+class _Outbox(Store):
+    """Keeps what is written, for the coordinator to store in the same order."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        self.written: dict[str, bytes] = {}
+
+    def has_file(self, relative: str) -> bool:
+        return relative in self.written
+
+    def write_file(self, relative: str, content: bytes) -> None:
+        self.written.pop(relative, None)
+        self.written[relative] = content
+
+
+def work_remotely(
+    job: Job, files: dict[Path, bytes], address: str, limit: LatencyLimit | None
+) -> tuple[Result, dict[str, bytes]]:
+    """The benchmark follows the check at once, since it needs the driver cache that the check filled."""
+    outbox = _Outbox(address)
+    with scratch_folder() as scratch, _cancelled_with_the_task():
+        result = check_model(_unpack(job, files, scratch), outbox)
+        if result.model["pending"]:
+            benchmark_model(result, outbox, _rooflines(job.run_id), limit)
+    return replace(result, job=job), outbox.written
+
+
+@lru_cache(maxsize=8)
+def _rooflines(run_id: str) -> Rooflines:
+    return Rooflines()
+
+
+def _unpack(job: Job, files: dict[Path, bytes], scratch: Path) -> Job:
+    places = {path: scratch / f"file-{number}" / path.name for number, path in enumerate(files)}
+    for path, content in files.items():
+        places[path].parent.mkdir()
+        places[path].write_bytes(content)
+    entry = job.entry
+    inputs = tuple(replace(spec, files=tuple(places[path] for path in spec.files)) for spec in entry.inputs)
+    entry = replace(entry, path=places[entry.path], origin=entry.origin or str(entry.path), inputs=inputs)
+    device = _offered[resource_of(job.device)]
+    return replace(job, entry=entry, device=device, driver_cache=scratch / "driver")
+
+
+@contextlib.contextmanager
+def _cancelled_with_the_task() -> Iterator[None]:
+    """Dask only marks a running task whose client has gone, so this ends the task's children."""
+    task, over = get_worker().state.tasks[thread_state.key], threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.5):
+            if task.state == "cancelled":
+                cancellation.cancel()
+
+    with Cancellation() as cancellation:
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()

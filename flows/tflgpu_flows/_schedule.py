@@ -1,0 +1,81 @@
+"""Serves a zoo file's nightly run and the ad-hoc flow as Prefect deployments."""
+
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from prefect import Flow, serve
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.deployments.runner import RunnerDeployment
+from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
+
+from tflgpu_core._errors import UsageError
+from tflgpu_flows._config import resolve_config
+from tflgpu_flows._deployments import ad_hoc, nightly
+from tflgpu_flows._files import local_path
+from tflgpu_flows._prefect import prefect_session
+from tflgpu_flows._progress import announce
+from tflgpu_flows._run import prepare_run
+from tflgpu_flows._server import supervised_server
+from tflgpu_flows._settings import Timetable
+from tflgpu_flows._zoo_file import read_zoo_file
+
+
+def serve_schedule(path: Path, out: str | None) -> None:
+    """Returns on Ctrl-C or SIGTERM. Whatever would stop tonight's run stops this now."""
+    config = resolve_config([path], {"out": out})
+    (path,) = config.paths
+    timetable = read_zoo_file(path).schedule
+    if timetable is None:
+        raise UsageError(f'{path} has no [schedule] table; add one with, say, cron = "0 2 * * *"')
+    cron, port = _cron(path, timetable), timetable.port
+    run = prepare_run(config)
+    folder = local_path(config.out)
+    out = str(folder.absolute()) if folder else config.out
+    name = re.sub(r"[^\w.+ -]", "-", run.series)  # Prefect refuses some signs in a name.
+    with prefect_session(lambda: supervised_server(_free(port, "port" in timetable.model_fields_set))) as url:
+        alone = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+        deployments = (
+            _deploy(
+                nightly, name, {"config": str(path), "out": out}, schedules=[cron], concurrency_limit=alone
+            ),
+            _deploy(ad_hoc, name, {"out": out, "dask": config.dask}),
+        )
+        announce(f"Serving {nightly.name}/{name} at '{cron.cron}' ({cron.timezone}), into {out}")
+        announce(f"Prefect is at {url.removesuffix('/api')}. To submit a model:")
+        announce(
+            f"  PREFECT_API_URL={url} prefect deployment run '{ad_hoc.name}/{name}' "
+            "--param 'paths=[\"/path/to/model.tflite\"]'"
+        )
+        serve(*deployments, print_starting_message=False)
+
+
+def _deploy(flow: Flow[..., None], name: str, parameters: dict[str, Any], **options: Any) -> RunnerDeployment:
+    options |= {"parameters": parameters, "paused": False, "entrypoint_type": EntrypointType.MODULE_PATH}
+    return RunnerDeployment.from_flow(flow, name, **options)
+
+
+def _cron(path: Path, timetable: Timetable) -> CronSchedule:
+    try:
+        return CronSchedule(cron=timetable.cron, timezone=timetable.timezone)
+    except ValidationError as error:
+        raise UsageError(
+            f"{path}: schedule.cron: {timetable.cron!r} is not a cron expression; "
+            "it has minute, hour, day, month and weekday, as in '0 2 * * *'"
+        ) from error
+
+
+def _free(port: int, insist: bool) -> int:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        if insist:
+            raise UsageError(
+                f"cannot listen on port {port} ({error.strerror}); change schedule.port, "
+                "or set PREFECT_API_URL if a Prefect server is there"
+            ) from error
+        return 0
+    return port

@@ -1,0 +1,26 @@
+"""`tflgpu schedule`"""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def schedule(
+    config: Annotated[Path, Argument(help="A zoo file with a schedule table.", readable=False)],
+    out: Annotated[
+        str | None, Option(help="A folder or fsspec address; by default the file's, or else results.")
+    ] = None,
+) -> None:
+    """Serve the nightly run, and take models that are submitted through Prefect."""
+    from tflgpu_flows._prefect import configure_prefect
+
+    configure_prefect()
+    from tflgpu_flows._progress import display
+    from tflgpu_flows._schedule import serve_schedule
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with display(live=False), suppress(KeyboardInterrupt):
+        serve_schedule(config, out)

@@ -1,0 +1,140 @@
+"""A real Dask cluster and a real S3 server, both on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+
+from commands import (
+    PLANTED,
+    TFLGPU,
+    free_port,
+    is_running,
+    prefect_server,
+    read_tables,
+    scaling_model,
+    started,
+    tflgpu,
+    wait_until,
+)
+
+pytestmark = pytest.mark.slow
+DASK = Path(sys.executable).with_name("dask")
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    with prefect_server(tmp_path_factory.mktemp("server")) as url:
+        yield url
+
+
+@pytest.fixture
+def home(tmp_path):
+    (home := tmp_path / "coordinator").mkdir()
+    (home / "scale.tflite").write_bytes(scaling_model())
+    return home
+
+
+@pytest.fixture
+def cluster(tmp_path, home):
+    """Its workers cannot open the coordinator's files."""
+    port, pid_file = free_port(), tmp_path / "hung.pid"
+    address = f"tcp://127.0.0.1:{port}"
+    loopback = "--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"
+    planted = {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": str(pid_file), "PLANTED_OTHER_MACHINE": str(home)}
+    with contextlib.ExitStack() as stack:
+
+        def add_worker(name, *options):
+            (tmp_path / name).mkdir()
+            command = DASK, "worker", address, "--no-nanny", f"--local-directory={tmp_path / name}", *loopback
+            worker = stack.enter_context(started(*command, *options, home=tmp_path / name, **planted))
+            wait_until(lambda: "Registered to" in (tmp_path / name / "log.txt").read_text())
+            return worker
+
+        stack.enter_context(started(DASK, "scheduler", f"--port={port}", *loopback, home=tmp_path))
+        yield SimpleNamespace(address=address, add_worker=add_worker, pid_file=pid_file)
+
+
+def hung_child(cluster, run):
+    wait_until(lambda: run.poll() is not None or (cluster.pid_file.exists() and cluster.pid_file.read_text()))
+    return int(cluster.pid_file.read_text())
+
+
+def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, api):
+    workers = [cluster.add_worker(name, "--resources=GPU=1") for name in ("first", "second")]
+    np.save(home / "x.npy", np.arange(16, dtype=np.float32).reshape(1, 16))
+    names = ["a", "hangs_once", "b", "wrong_kernel", "c"]
+    models = "".join(
+        f'[[models]]\npath = "scale.tflite"\nname = "{name}"\ninput = "x.npy"\n' for name in names
+    )
+    (home / "zoo.toml").write_text(models + '[[models]]\npath = "missing.tflite"')
+    command = TFLGPU, "run", "zoo.toml", f"--dask={cluster.address}", "--benchmark-seconds=0.02"
+    with started(*command, home=home, PREFECT_API_URL=api) as run:
+        hung = hung_child(cluster, run)
+        (victim,) = {each.pid for each in workers} & {each.pid for each in psutil.Process(hung).parents()}
+        os.kill(victim, signal.SIGKILL)
+        assert run.wait(600) == 1, (home / "log.txt").read_text()
+    assert not is_running(hung)
+    tables = read_tables(home / "results")
+    expected = dict.fromkeys(names, "passed") | {"wrong_kernel": "mismatch", "missing": "invalid"}
+    assert sorted(zip(tables.models.model, tables.models.status, strict=True)) == sorted(expected.items())
+    assert sorted(tables.latency.model) == ["a", "b", "c", "hangs_once"]
+    assert tables.runs.complete.tolist() == [True]
+    wrong = tables.models.set_index("model").loc["wrong_kernel"]
+    assert wrong.path == str(home / "scale.tflite") and (home / "results" / wrong.source_path).exists()
+    report = json.loads((home / "results" / wrong.diagnosis_path / "diagnosis.json").read_text())
+    assert Path(report["reproducer"]) == home / "results" / wrong.reproducer_path
+    assert Path(report["reproducer"]).exists()
+
+
+def test_a_killed_coordinator_leaves_no_child_on_the_cluster_and_resumes(cluster, home):
+    cluster.add_worker("only")
+    (home / "scale.tflite").rename(home / "hangs_once.tflite")
+    options = f"--dask={cluster.address}", "--benchmark-seconds=0"
+    with started(TFLGPU, "run", "hangs_once.tflite", *options, home=home) as run:
+        hung = hung_child(cluster, run)
+    wait_until(lambda: not is_running(hung), seconds=30)
+    done = tflgpu("run", "--resume", *options, home=home)
+    assert done.returncode == 0, done.stderr
+    assert read_tables(home / "results").models.status.tolist() == ["passed"]
+    done = tflgpu("run", "hangs_once.tflite", "--device=99", *options, home=home)
+    assert done.returncode == 2 and "no Dask worker can take the run" in done.stderr
+    assert "no OpenCL device matches '99'" in done.stderr
+
+
+def test_runs_are_written_to_and_compared_from_s3(home, api):
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    access = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_ENDPOINT_URL": endpoint}
+    access |= {
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "no_proxy": "127.0.0.1",
+    }
+    out, entry = "s3://bucket/nights", '[[models]]\npath = "scale.tflite"\n'
+    with started(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port, home=home):
+        wait_until(lambda: "Running on" in (home / "log.txt").read_text())
+        done = tflgpu("run", "scale.tflite", f"--out={out}", home=home, **access)
+        assert done.returncode == 2 and f"cannot keep results in {out}" in done.stderr
+        httpx.put(f"{endpoint}/bucket", trust_env=False).raise_for_status()
+        for more in ("", 'keep_on_cpu = ["MUL"]'):
+            (home / "zoo.toml").write_text(entry + more)
+            options = f"--out={out}", "--benchmark-seconds=0.02"
+            done = tflgpu("run", "zoo.toml", *options, home=home, PREFECT_API_URL=api, **access)
+            assert done.returncode == 0 and f"Dashboard: {out}/report/index.html" in done.stderr, done.stderr
+        done = tflgpu("diff", out, "--json", home=home, **access)
+        storage = {"key": "test", "secret": "test", "endpoint_url": endpoint}
+        models = pd.read_parquet(f"{out}/models", storage_options=storage)
+    assert models.status.tolist() == ["passed", "cpu_only"]
+    assert done.returncode == 1
+    assert {change["kind"] for change in json.loads(done.stdout)["regressions"]} >= {"status"}
+    assert not (home / "s3:").exists()
