@@ -12,6 +12,7 @@ import pytest
 from judging import verdicts
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.tflite._reader import read_model
+from tflgpu_flows._zoo import load_zoo, starter_zoo
 
 ZOO = os.environ.get("TFLGPU_TEST_ZOO")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ZOO, reason="TFLGPU_TEST_ZOO is not set")]
@@ -68,6 +69,17 @@ def test_at_most_two_models_are_not_passed(device):
         name for name in runnable_models() if {status for status, _ in judge(name, device)} != {"passed"}
     ]
     assert len(others) <= 2, others
+
+
+def test_the_public_zoo_file_finds_its_models_in_the_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    names = [path.stem for path in Path(ZOO, "models").iterdir()]
+    zoo = load_zoo([starter_zoo().with_name("public.toml")], names=names, model_folder=Path(ZOO, "models"))
+    assert {entry.name: entry.path for entry in zoo.entries} == {
+        name: path_of(name).resolve() for name in names
+    }
+    shapes = {entry.name: entry.input_shapes for entry in zoo.entries if entry.input_shapes}
+    assert {name: list(map(tuple, each.values())) for name, each in shapes.items()} == INPUT_SHAPES
 
 
 def partly_on_the_cpu(names):

@@ -1,5 +1,6 @@
 """The format of a zoo file."""
 
+import os
 import re
 import tomllib
 from collections.abc import Collection
@@ -27,7 +28,7 @@ from tflgpu_flows._faults import list_faults, suggest
 from tflgpu_flows._settings import Choice, Matrix, RunDefaults, Table, Text, Timetable
 from tflgpu_flows._statuses import STATUSES
 from tflgpu_flows.regressions._settings import GateSettings
-from tflgpu_flows.sources._paths import is_pattern
+from tflgpu_flows.sources._spelling import is_pattern
 
 _BACKSLASH_ADVICE = "a backslash in double quotes starts an escape, so write / or use 'single quotes'"
 _SOURCES = ("path", "url", "huggingface", "synthetic")
@@ -49,6 +50,10 @@ def _check_path(text: str) -> str:
         raise ValueError(f"{text!r} holds a control character: {_BACKSLASH_ADVICE}")
     if re.match(r"https?://", text, re.IGNORECASE):
         raise ValueError("expected a file on this machine; only a model's url and sha256 name a download")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise ValueError(f"this locale cannot spell the name {text!a}; set PYTHONUTF8=1") from None
     return text
 
 
@@ -274,6 +279,7 @@ def _toml_advice(text: str, error: tomllib.TOMLDecodeError) -> str:
     line = text.rstrip().split("\n")[int(number[1]) - 1 if number else -1 :][:1]
     for sign, advice in (
         (r'"[^"]*\\', _BACKSLASH_ADVICE),
+        (r"^```", "remove the Markdown fence"),
         (r"[‘’“”]", "use straight quotes"),
         (r"[\xa0\u200b\ufeff\u3000]", "the line holds an invisible character or a non-breaking space"),
         (r"^\s*\[models\]", "each model starts with [[models]]"),

@@ -45,6 +45,7 @@ def test_paths_are_relative_to_a_file_that_windows_may_have_saved(tmp_path):
         (MODEL + 'expected_status = "pass"', "expected_status: .*did you mean 'passed'"),
         (MODEL + 'max_partitions = "2"', "whole number, without quotes"),
         (MODEL + "keep_on_cpu = [1.5]", r"keep_on_cpu\[0\]: expected text in quotes$"),
+        (f"```toml\n{MODEL}```", "Markdown fence"),
         (MODEL + "quantized_ops = False", "write true or false"),
         ("[[models]]\npath = a.tflite", "text needs quotes"),
         ("[[models]]\npath = “a.tflite”", "straight quotes"),

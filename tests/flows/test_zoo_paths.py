@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import time
 import unicodedata
 
@@ -66,6 +69,16 @@ def test_a_missing_file_names_the_key_and_the_likely_fix(tmp_path):
     assert entry.problem[1].endswith("zoo.toml: models[0].path); did you mean 'detector.tflite'?")
     with pytest.raises(UsageError, match=r"zoo.toml: models\[0\].path: no model matches 'modles/\*'"):
         load(tmp_path, table(path="modles/*"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names do not follow the locale")
+def test_a_name_that_the_locale_cannot_spell_is_explained(tmp_path):
+    write(tmp_path, {"zoo.toml": table(path="é.tflite")})
+    code = "from tflgpu_flows._zoo import Path, load_zoo; load_zoo([Path('zoo.toml')])"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=ascii_only, capture_output=True)
+    assert b"models[0].path: this locale cannot spell" in done.stderr.splitlines()[-1]
 
 
 def test_an_included_file_gives_its_models_once_and_nothing_else(tmp_path):

@@ -88,7 +88,8 @@ def bench(
         typer.echo(heading_text(session.describe()))
     results = []
     for name, path in named:
-        results.append(session.measure(path) | {"model": name})
+        results.append(session.measure(path))
+        results[-1]["model"] = name
         if not as_json:
             typer.echo(model_text(results[-1], tune_seconds is not None, kernels))
     means = mean_ratios(results)

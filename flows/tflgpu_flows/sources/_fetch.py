@@ -17,7 +17,13 @@ from tflgpu_flows.sources._cache import Blob, Cache, hash_of, is_model
 from tflgpu_flows.sources._errors import FetchError
 from tflgpu_flows.sources._http import Downloader, public
 from tflgpu_flows.sources._hub import Hub
-from tflgpu_flows.sources._paths import is_pattern, matches, names_a_model, names_an_archive, without_suffixes
+from tflgpu_flows.sources._spelling import (
+    is_pattern,
+    matches,
+    names_a_model,
+    names_an_archive,
+    without_suffixes,
+)
 from tflgpu_flows.sources._wheels import download_wheel
 
 _FAILURES = (FetchError, InvalidModelError, OSError)

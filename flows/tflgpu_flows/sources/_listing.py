@@ -15,7 +15,8 @@ from tflgpu_core.validation._tolerances import ToleranceOverride
 from tflgpu_flows._job import Entry
 from tflgpu_flows._zoo_file import ZooFile, ZooInput, ZooModel, read_zoo_file
 from tflgpu_flows.sources._fetch import Source
-from tflgpu_flows.sources._paths import Finder, is_pattern, models_in, split_member, stem, without_suffixes
+from tflgpu_flows.sources._paths import Finder, models_in
+from tflgpu_flows.sources._spelling import is_pattern, split_member, stem, without_suffixes
 
 _DEEPEST_INCLUDE = 50
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from tflgpu_core._errors import InvalidModelError, UsageError
 from tflgpu_core._limits import Limits
-from tflgpu_flows._faults import some
-from tflgpu_flows.sources._paths import names_an_archive, split_member, stem, without_suffixes
+from tflgpu_flows.sources._spelling import names_an_archive, split_member, stem, without_suffixes
 
 
 def one_model(argument: Path) -> tuple[str, Path]:
@@ -14,6 +13,8 @@ def one_model(argument: Path) -> tuple[str, Path]:
     path, member = split_member(argument.expanduser() if argument.parts[:1] == ("~",) else argument)
     if not names_an_archive(path.name):
         return path.stem, path
+    # Imported late, so that a plain model does not wait for them.
+    from tflgpu_flows._faults import some
     from tflgpu_flows.sources._fetch import Fetcher, Source
 
     with ExitStack() as stack:
