@@ -29,7 +29,11 @@ def _edit_list(rng, values, choices):
     if way == 2:
         return rng.sample(values, len(values))
     if way == 3 or not values:
-        return [*values[:at], *[rng.choice(choices)] * rng.choice([1, 1, 1, 1, 3, 26]), *values[at:]]
+        return [
+            *values[:at],
+            *[rng.choice(choices)] * rng.choice([1, 1, 1, 1, 1, 1, 3, 13, 26, 1500]),
+            *values[at:],
+        ]
     values[at % len(values)] = rng.choice(choices)
     return values
 
@@ -62,6 +66,11 @@ def extent_everywhere(rng, model, graph):
     for tensor in graph.tensors:
         tensor.shape = [new if extent == old else extent for extent in _listed(tensor.shape)]
         _refill(model, tensor, _values(model, tensor))
+
+
+def extent_in_many(rng, model, graph):
+    for _ in range(3):
+        extent_everywhere(rng, model, graph)
 
 
 def types(rng, model, graph):
@@ -155,6 +164,21 @@ def another_output(rng, model, graph):
     operator.outputs = [*_listed(operator.outputs), len(graph.tensors) - 1]
 
 
+def feed_back(rng, model, graph):
+    """Runs an op again on its own result, so that whatever it grows compounds."""
+    operator = graph.operators[first := rng.randrange(len(graph.operators))]
+    position = rng.choice([0, 0, rng.randrange(len(operator.inputs))])
+    for at in range(first + 1, first + 1 + rng.choice([1, 2, 8, 40])):
+        previous, operator = operator, copy.copy(operator)
+        operator.inputs, operator.outputs = _listed(previous.inputs), []
+        operator.inputs[position] = previous.outputs[0]
+        for index in previous.outputs:
+            operator.outputs.append(len(graph.tensors))
+            graph.tensors.append(copy.copy(graph.tensors[index]))
+        graph.operators.insert(at, operator)
+    graph.outputs = [operator.outputs[0], *_listed(graph.outputs)[1:]]
+
+
 def opcode(rng, model, graph):
     code = rng.choice(model.operatorCodes)
     code.builtinCode, code.deprecatedBuiltinCode = rng.choice(list(OP_NAMES)), 0
@@ -162,7 +186,7 @@ def opcode(rng, model, graph):
 
 
 _EDITS = [shape] * 4 + [constant, options, types, wiring] * 3 + [extent_everywhere, quantization, role] * 2
-_EDITS += [sparsity, another_output, opcode]
+_EDITS += [extent_in_many, sparsity, another_output, feed_back, opcode]
 
 
 def mutate_bytes(rng, content):

@@ -15,7 +15,7 @@ import atheris
 
 with atheris.instrument_imports(include=["tflgpu_core"], enable_loader_override=False):
     from fuzz.mutate import mutate
-    from fuzz.seeds import seeds
+    from fuzz.seeds import pick, seeds
     from fuzz.target import verdict
 
 _CPU_SECONDS, _MEMORY = 10, 5 << 30
@@ -44,7 +44,7 @@ def mutator(content, max_size, seed):
     rng = random.Random(seed)
     if rng.random() < 0.1 or not content:
         return atheris.Mutate(content, max_size)
-    return mutate(rng, content if rng.random() < 0.5 else rng.choice(seeds()))[:max_size]
+    return mutate(rng, content if rng.random() < 0.5 else pick(rng))[:max_size]
 
 
 if __name__ == "__main__":

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from core import test_random_control_flow, test_random_graphs
 from core.test_reader import dense, sparse_model
 from models import ModelBuilder
 from tester import Case, add_case
 from tflgpu_core.tflite._reader import read_model
 
+_PER_KIND = 3
 _LARGEST = 24_000  # Bytes. A larger seed is slower, and reaches no more code.
 
 
@@ -27,20 +29,27 @@ def _rows():
 
 
 @functools.cache
-def seeds(per_kind=3):
-    """At most `per_kind` models for each combination of ops and types."""
+def seeds():
+    """At most a few models for each combination of ops and types."""
     contents = [dense().build()]
     contents += (sparse_model(np.eye(4, dtype="f"), block, (0, 1)).build() for block in ((), (2, 2)))
+    contents += (test_random_graphs.draw([seed])[0] for seed in range(60))
+    contents += (test_random_control_flow.draw([seed])[0] for seed in range(15))
     kinds = {}
     for row in _rows():
         if isinstance(row, Case) or callable(row):
             outputs = add_case(row if isinstance(row, Case) else Case(row), m := ModelBuilder())
             ops = {(code.builtinCode, code.customCode) for code in m.model.operatorCodes}
             types = {(tensor.type, bool(tensor.sparsity)) for tensor in m.graph.tensors}
-            if len(alike := kinds.setdefault(frozenset(ops | types), [])) < per_kind:
+            if len(alike := kinds.setdefault(frozenset(ops | types), [])) < _PER_KIND:
                 alike.append(m.build(*outputs))
     contents += (content for alike in kinds.values() for content in alike if len(content) < _LARGEST)
     return contents
+
+
+def pick(rng):
+    """A larger seed has more ways to go wrong."""
+    return max(rng.sample(seeds(), rng.choice([1, 1, 4])), key=len)
 
 
 def op_names(contents):

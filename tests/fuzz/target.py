@@ -3,7 +3,7 @@
 import random
 
 from fuzz.mutate import mutate
-from fuzz.seeds import seeds
+from fuzz.seeds import pick
 from tflgpu_core._errors import InterpreterError, InvalidModelError, TflgpuError
 from tflgpu_core._limits import Limits
 from tflgpu_core.planning._plan import make_plan
@@ -34,7 +34,7 @@ _TARGETS = [
 
 def mutant(number):
     rng = random.Random(number)
-    return mutate(rng, rng.choice(seeds()))
+    return mutate(rng, pick(rng))
 
 
 def verdict(content):

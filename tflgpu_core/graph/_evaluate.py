@@ -9,7 +9,7 @@ from typing import assert_never
 
 import numpy as np
 
-from tflgpu_kernels._formula import DType, Map, NDArray, Shape, Step, whole_box
+from tflgpu_kernels._formula import DType, Map, NDArray, Shape, Step, View, whole_box
 from tflgpu_kernels._functions import FUNCTIONS
 from tflgpu_kernels._primitives import (
     Combiner,
@@ -43,6 +43,15 @@ def evaluate(primitive: Primitive, operands: Sequence[NDArray], dtype: DType) ->
     with np.errstate(all="ignore"):
         result = _evaluate(primitive, [operand.ravel() for operand in operands])
         return np.asarray(result, dtype, order="C").reshape(primitive.shape)
+
+
+def as_view(primitive: Primitive, operands: Sequence[NDArray]) -> NDArray | None:
+    """The result without a copy, and so in any layout, if the primitive only transposes or slices."""
+    match primitive:
+        case Map(steps=[Step(op="load", view=View(box=None)) as step]):
+            return _leaf(step, primitive.shape, [operand.ravel() for operand in operands])
+        case _:
+            return None
 
 
 def work_of(primitive: Primitive) -> int:

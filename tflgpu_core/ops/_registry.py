@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core.graph._expr import Expr
 from tflgpu_core.ops._op import Op
@@ -24,7 +26,8 @@ class OpDefinition:
 
     def lower(self, op: Op) -> None:
         op.builder.source = op.operator.index
-        lowered = self.lowering(op)
+        with np.errstate(all="ignore"):  # Extreme scales and options overflow here as they do on the CPU.
+            lowered = self.lowering(op)
         results = [lowered] if isinstance(lowered, Expr) else lowered
         if len(results) != len(op.operator.outputs):
             raise InvalidModelError(f"it has {len(op.operator.outputs)} outputs, not {len(results)}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tflgpu_core.graph._evaluate import evaluate
+from tflgpu_core.graph._evaluate import as_view, evaluate
 from tflgpu_core.graph._ir import Node, Value
 from tflgpu_core.passes._rewrite import Context
 
@@ -20,4 +20,6 @@ def fold_constants(node: Node, context: Context) -> Value | None:
     if len(operands) < len(node.inputs) or not is_worth_folding(node):
         return None
     output = node.output
+    if output.size > _ALWAYS_FOLDED and (view := as_view(node.primitive, operands)) is not None:
+        return Value(output.shape, output.dtype, view)  # Weights stay in the file until they are packed.
     return Value(output.shape, output.dtype, evaluate(node.primitive, operands, output.dtype))

@@ -6,7 +6,6 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core._limits import Budget
 from tflgpu_core.graph._builder import Builder, Unsupported
 from tflgpu_core.ops._op import Op, Scope
 from tflgpu_core.ops._registry import check_has_output, definition_of
@@ -50,7 +49,7 @@ def _analyse(
 ) -> tuple[Analysis, set[int]]:
     """Also gives the ops that the engine itself refuses."""
     profile, refused = PROFILES[options.profile], set()
-    builder = Builder(Budget(model.limits, len(model.content)))
+    builder = Builder(model.new_budget())
     scope = Scope(model, subgraph, builder, Variables(builder))
     for index, shape in shapes.items():
         if subgraph.tensors[index].type in DTYPES:

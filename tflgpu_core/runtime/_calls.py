@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tflgpu_core.graph._ir import Node, Value
 from tflgpu_core.runtime._code import Call, Ref, block_bytes
 from tflgpu_core.runtime._constant_pool import ConstantPool
@@ -34,7 +36,8 @@ class Scheduler:
         if homes.is_half(node) and node.kind in _WEIGHTED:
             weights = node.inputs[1]
             if weights.data is not None and weights.dtype == FLOAT32:
-                refs[1] = Ref(self._constants.block(weights.data.astype(FLOAT16)))
+                with np.errstate(over="ignore"):  # Validation reports what overflows.
+                    refs[1] = Ref(self._constants.block(weights.data.astype(FLOAT16)))
         operands = tuple(
             Operand(ref.block.dtype, value.size, None if ref.walks else ref.block.data)
             for value, ref in zip(node.inputs, refs, strict=True)

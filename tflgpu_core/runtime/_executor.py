@@ -47,9 +47,10 @@ class Executor:
         self._places = {block: variables[variable.name] for block, variable in code.variables.items()}
         self.activation_bytes = self._allocate(lifetimes(code))
         blocks = (ref.block for each in flatten(code.instructions) for ref in each.refs)
-        constants = {block: block.data for block in blocks if block.data is not None}
+        constants = dict.fromkeys(block for block in blocks if block.data is not None)
         self.constant_bytes = self._allocate({block: Block(block_bytes(block), 0, 0) for block in constants})
-        self._write(constants, [np.ascontiguousarray(data) for data in constants.values()])
+        for block in reversed(constants):  # The newest first, so that the heap can shrink as they go.
+            block.data = storage.keep(self._places[block], np.asarray(block.data))
         self._launcher = make_launcher(self.names, [buffer for buffer, _ in self._places.values()])
         self._write(code.inputs, [np.zeros(block.shape, block.dtype) for block in code.inputs])
         self._launcher.warm_up(self._each_once(), queue)

@@ -41,6 +41,11 @@ class Storage:
             if array.size
         ]
 
+    def keep(self, place: Place, constant: NDArray) -> NDArray:
+        """Stores a constant, and gives an equal array for the host to hold in its stead."""
+        self.write([(place, np.ascontiguousarray(constant))])
+        return constant
+
     def read(self, arrays: Iterable[tuple[Place, NDArray]]) -> None:
         """Fills the arrays once all that is enqueued has run."""
         transfers = [
@@ -67,6 +72,10 @@ class _HostStorage(Storage):
         for place, array in arrays:
             _view(place, array)[...] = array
         return []
+
+    def keep(self, place: Place, constant: NDArray) -> NDArray:
+        self.write([(place, constant)])
+        return _view(place, constant)
 
     def read(self, arrays: Iterable[tuple[Place, NDArray]]) -> None:
         self.queue.finish()

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tflgpu_core._limits import Budget
 from tflgpu_kernels._formula import NDArray
 
 
 class GraphEditor:
     """Tensors keep their indices, and ops go by those that they had at first."""
 
-    def __init__(self, model: Any, graph: Any) -> None:
-        self.model, self.graph = model, graph
+    def __init__(self, model: Any, graph: Any, budget: Budget | None = None) -> None:
+        self.model, self.graph, self.budget = model, graph, budget or Budget()
+        self.widened: dict[int, int] = {}  # For a quantised constant, its copy in float.
         self.originals: list[Any] = list(graph.operators or [])
         self._groups = [[operator] for operator in self.originals]
 

@@ -13,6 +13,7 @@ from tflgpu_core.tflite._editor import GraphEditor
 from tflgpu_core.tflite._model import ABSENT
 
 GRU = "UNIDIRECTIONAL_SEQUENCE_GRU"
+_OPS_PER_STEP = 11
 
 
 def expand_grus(
@@ -37,6 +38,7 @@ def _unroll(editor: GraphEditor, gru: Any, shapes: list[list[int]]) -> list[Any]
         raise InterpreterError(f"{GRU} needs 6 inputs, 2 outputs, a sequence of rank 3 and a state of rank 2")
     sequence, state, *parameters = map(int, gru.inputs)
     (steps, batch, features), (_, cells) = shapes
+    editor.budget.spend("ops", _OPS_PER_STEP * steps, "the builtin ops that stand for its GRUs")
     slices = [editor.add_float((batch, features)) for _ in range(steps)]
     operators = [editor.make_op("UNPACK", [sequence], slices, schema.UnpackOptionsT(num=steps))]
     axis = editor.add_constant(np.array(1, np.int32))

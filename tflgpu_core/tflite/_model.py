@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tflgpu_core._errors import UsageError
-from tflgpu_core._limits import Limits
+from tflgpu_core._limits import Budget, Limits
 from tflgpu_kernels._formula import DType, NDArray, Shape
 
 Content = bytes | mmap.mmap
@@ -108,6 +108,9 @@ class Model:
     signatures: dict[str, Signature]
     limits: Limits
     path: Path | None
+
+    def new_budget(self) -> Budget:
+        return Budget(self.limits, len(self.content))
 
     def entry(self, signature: str | None) -> Subgraph:
         if signature is None:

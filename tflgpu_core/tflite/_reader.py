@@ -41,7 +41,9 @@ _SIGNATURE = SimpleNamespace(inputs=0, outputs=1, key=2, subgraph=4)
 _TENSOR_MAP = SimpleNamespace(name=0, tensor=1)
 _SUBGRAPH = SimpleNamespace(tensors=0, inputs=1, outputs=2, operators=3)
 _BUFFER = SimpleNamespace(data=0, offset=1, size=2)
-_TENSOR = SimpleNamespace(shape=0, type=1, buffer=2, name=3, is_variable=5, sparsity=6, shape_signature=7)
+_TENSOR = SimpleNamespace(
+    shape=0, type=1, buffer=2, name=3, is_variable=5, sparsity=6, shape_signature=7, variants=9
+)
 _OPERATOR = SimpleNamespace(
     opcode_index=0, inputs=1, outputs=2, options_type=3, custom_options=5, intermediates=8, options_2_type=11
 )
@@ -204,6 +206,8 @@ def _tensor(index: int, tensor: Table, buffers: list[NDArray | None]) -> Tensor:
     parameters = None if "FLOAT" in type_name else tensor.accessor(schema.Tensor).Quantization()
     is_sparse = buffers[buffer] is not None and tensor.has(_TENSOR.sparsity)
     sparsity = tensor.accessor(schema.Tensor).Sparsity() if is_sparse else None
+    if tensor.has(_TENSOR.variants):
+        tensor.pay(TABLE_BYTES * tensor.count(_TENSOR.variants))
     if parameters:
         tensor.pay(4 * _length(tensor, parameters.ScaleLength()))
     if sparsity:
@@ -254,5 +258,6 @@ def _operator(index: int, operator: Table, codes: list[tuple[str, bool, int]]) -
         (operator.raw(_OPERATOR.custom_options) or _outside(operator, _LARGE_OPTIONS)) if is_custom else b""
     )
     inputs, outputs = operator.ints(_OPERATOR.inputs), operator.ints(_OPERATOR.outputs)
+    operator.pay(len(custom or b""))
     intermediates = operator.ints(_OPERATOR.intermediates)
     return Operator(index, name, is_custom, version, inputs, outputs, options, custom or b"", intermediates)

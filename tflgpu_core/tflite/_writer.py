@@ -10,6 +10,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tflgpu_core._errors import InterpreterError
 from tflgpu_core.tflite._editor import GraphEditor
 from tflgpu_core.tflite._gru import expand_grus
 from tflgpu_core.tflite._model import ABSENT, Model
@@ -84,7 +85,10 @@ def _size(buffer: Any) -> int:
 
 def _pack(model: Any) -> bytes:
     builder = _AlignedBuilder(1024)
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    try:
+        builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    except flatbuffers.builder.BuilderSizeError:
+        raise InterpreterError("the model for LiteRT is over 2 GB even without its weights") from None
     return bytes(builder.Output())
 
 
@@ -141,7 +145,8 @@ class Cutter:
         if any(_calls_a_subgraph(operator) for operator in graph.operators):
             result.subgraphs += self._other_subgraphs(buffers)
         result.operatorCodes = self._used_codes(result.subgraphs)
-        editors = [GraphEditor(result, graph) for graph in result.subgraphs]
+        budget = self._model.new_budget()
+        editors = [GraphEditor(result, graph, budget) for graph in result.subgraphs]
         if not keep_grus:
             expand_grus(result, editors, lambda editor, index: editor.graph.tensors[index].shape)
         for editor in editors:

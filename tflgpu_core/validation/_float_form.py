@@ -89,7 +89,10 @@ def _float_input(editor: GraphEditor, tensor: Tensor, steps: list[Any]) -> int:
     if not is_quantized(tensor):
         return tensor.index
     if tensor.raw is not None:
-        return editor.add_constant(_dequantize(tensor))
+        if tensor.index not in editor.widened:
+            editor.budget.spend("constant_bytes", 4 * tensor.size, "the bytes of its weights in float")
+            editor.widened[tensor.index] = editor.add_constant(_dequantize(tensor))
+        return editor.widened[tensor.index]
     result = _float_like(editor, tensor.index)
     steps.append(editor.make_op("DEQUANTIZE", [tensor.index], [result]))
     return result
@@ -117,4 +120,5 @@ def _dequantize(tensor: Tensor) -> NDArray:
     per_channel = quantization.scale.size > 1 and len(tensor.shape) > 1
     along = (-1, *(1,) * (len(tensor.shape) - quantization.axis - 1)) if per_channel else (-1,)
     steps = constant_data(tensor).astype(np.float64) - quantization.zero_point.reshape(along)
-    return np.asarray(steps * quantization.scale.reshape(along), np.float32)
+    with np.errstate(over="ignore"):
+        return np.asarray(steps * quantization.scale.reshape(along), np.float32)

@@ -238,7 +238,9 @@ def _values(graph: Subgraph, index: int) -> NDArray | None:
     if index == ABSENT:
         return None
     tensor = graph.tensors[index]
-    if tensor.raw is None or tensor.quantization or tensor.type not in DTYPES or "COMPLEX" in tensor.type:
+    if tensor.raw is None or tensor.quantization or tensor.sparsity:
+        return None
+    if tensor.type not in DTYPES or "COMPLEX" in tensor.type:
         return None
     values = constant_data(tensor).astype(np.float64)
     return values if values.size and np.isfinite(values).all() else None

@@ -53,7 +53,9 @@ class Slot:
             values = values / scale
             values = np.trunc(values + np.copysign(0.5, values)) + zero_point
         if self.dtype.kind not in "fc":
-            values = np.clip(np.rint(values), *self.stored_span)
+            least, most = self.stored_span
+            # As a float, the greatest 64-bit integer rounds up to one that does not fit.
+            values = np.clip(np.rint(values), least, most if most < 2**53 else np.nextafter(most, 0.0))
         return np.array(values, self.dtype, order="C")
 
     def _grid(self) -> tuple[NDArray, NDArray]:

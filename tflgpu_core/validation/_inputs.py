@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -150,15 +151,21 @@ def _default_limits(slot: Slot, needed: Limits) -> Limits:
     return replace(needed, low=min(max(low, least), high), high=high, whole=needed.whole or not is_real)
 
 
+def _wide(highest: float) -> type[np.integer[Any]]:
+    return np.uint64 if highest >= 2**63 else np.int64
+
+
 def _drawn(rng: np.random.Generator, slot: Slot, limits: Limits) -> Iterator[NDArray]:
     low, high, shape = limits.low, limits.high, slot.shape
     while True:
         if slot.is_quantized and not limits.whole and (low, high) == slot.real_span:
-            values = np.asarray(rng.integers(*slot.stored_span, shape, endpoint=True), slot.dtype)
+            least, most = slot.stored_span
+            values = np.asarray(rng.integers(least, most, shape, _wide(most), endpoint=True), slot.dtype)
         elif limits.whole:
-            wide = np.uint64 if high >= 2**63 else np.int64
             last = math.floor(high)
-            drawn = np.asarray(rng.integers(min(math.ceil(low), last), last, shape, wide, endpoint=True))
+            drawn = np.asarray(
+                rng.integers(min(math.ceil(low), last), last, shape, _wide(high), endpoint=True)
+            )
             values = slot.from_real(drawn) if slot.is_quantized else drawn.astype(slot.dtype)
         elif slot.dtype.kind == "c":
             values = slot.from_real(rng.uniform(low, high, shape) + 1j * rng.uniform(low, high, shape))

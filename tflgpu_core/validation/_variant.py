@@ -21,7 +21,8 @@ class Variant:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.model = unpack(plan.model)
-        self.editors = [GraphEditor(self.model, graph) for graph in self.model.subgraphs]
+        budget = plan.model.new_budget()
+        self.editors = [GraphEditor(self.model, graph, budget) for graph in self.model.subgraphs]
         self._entry = self.editors[plan.subgraph.index]
         self._outputs = list(plan.subgraph.outputs)
         for index, shape in zip(plan.subgraph.inputs, plan.input_shapes, strict=True):

@@ -67,6 +67,8 @@ def small_first_operand(op: Op) -> bool:
 
 @rule("the stock delegate ignores keep_dims, and without it the remaining axes move")
 def ignored_keep_dims(op: Op) -> bool:
+    if not op.is_static(1):
+        return False
     shape = op.shape(0)
     axes = resolve_axes(op.ints(1), len(shape)) if shape else []
     return as_bhwc(tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))) != as_bhwc(

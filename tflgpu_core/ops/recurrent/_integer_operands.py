@@ -50,6 +50,8 @@ def _grid(tensor: Tensor, name: str) -> Grid:
         raise InvalidModelError(f"its {name} must have a positive scale")
     if quantization.scale.size > 1:
         raise Unsupported(f"the {name} must be quantised per tensor")
+    if not -(2**16) < quantization.zero_point[0] < 2**16:
+        raise InvalidModelError(f"its {name} has the zero point {quantization.zero_point[0]}, beyond 16 bits")
     return Grid(np.float32(quantization.scale[0]), int(quantization.zero_point[0]))
 
 

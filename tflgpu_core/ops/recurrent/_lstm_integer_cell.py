@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tflgpu_core._errors import InvalidModelError
-from tflgpu_core.graph._builder import Builder
+from tflgpu_core.graph._builder import Builder, Unsupported
 from tflgpu_core.graph._expr import Array, Expr, Iota, clamp, select
 from tflgpu_core.ops._op import Op
 from tflgpu_core.ops.recurrent._fixed_point import INT8, INT16, INT64, rounding_shift, saturate, with_bias
@@ -34,6 +34,8 @@ class IntegerCell(ABC):
     """
 
     def __init__(self, op: Op, tensors: LstmTensors, names: Sequence[str]) -> None:
+        if not tensors.cells:
+            raise Unsupported("an integer LSTM must have cells")
         self.op, self.builder, self.tensors = op, op.builder, tensors
         self.gates = {name: tensors.gates[name] for name in names}
         self.input_grid = input_grid(op, 0, "input", "INT8")
