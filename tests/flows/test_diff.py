@@ -21,7 +21,7 @@ from tflgpu_flows.regressions import _formats, _webhook
 from tflgpu_flows.regressions._latency import latency_limits
 from tflgpu_flows.regressions._settings import GateSettings
 
-ODD = "a|b `c` [red]<b>&</b> @all <!channel> \x1b[2J\x00\ufffe\né"
+ODD = "a|b\\| `c` [red]<b>&</b> @all <!channel> \x1b[2J\x00\ufffe\né"
 BROKEN = {"a": {"status": "crashed", "message": "SIGSEGV"}, "b": {"on_cpu": (1,)}}
 
 
@@ -65,6 +65,7 @@ def report(nights, *arguments):
     return found
 
 
+@pytest.mark.slow
 def test_the_exit_codes(nights, tmp_path):
     first = diff(nights)
     assert first.exit_code == 0 and "nothing to compare" in first.stdout
@@ -143,7 +144,7 @@ def test_names_and_messages_stay_text(nights):
     assert all(line.isprintable() for line in (table + markdown + junit).split("\n"))
     assert "[red]<b>&</b>" in table
     (row,) = [line for line in markdown.splitlines() if "status" in line]
-    assert len(re.split(r"(?<!\\)\|", row)) == 6
+    assert len(re.split(r"(?<!\\)\|", row)) == 6 and r"\\|" not in row
     assert re.sub(r"(`+).*?\1", "", row).split() == ["|"] * 5
     suite = ElementTree.fromstring(junit).find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("3", "1")

@@ -51,6 +51,7 @@ def test_a_regression_stands_until_it_is_fixed(nights, kind):
     assert nights.compare().fixes == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BAD)
 def test_an_acceptance_ends_a_regression_but_not_its_return(nights, kind):
     nights.add(zoo(GOOD))
@@ -66,6 +67,7 @@ def test_an_acceptance_ends_a_regression_but_not_its_return(nights, kind):
     assert nights.raised(zoo(BAD[kind])) == [("m", kind)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BAD)
 def test_a_pin_holds_the_baseline_still(nights, kind):
     nights.add(zoo(GOOD))
@@ -119,6 +121,7 @@ def test_ops_that_left_are_named_with_their_reasons(nights):
     assert change.message.endswith("now on the CPU: SOFTMAX #2 (rule 2)")
 
 
+@pytest.mark.slow
 def test_an_error_creeps_and_stands_with_few_runs_read(nights, monkeypatch):
     for night in range(40):
         nights.add({"m": {"error": 0.01 * 1.5 ** min(max(night - 5, 0), 6)}})
@@ -217,6 +220,7 @@ def test_a_series_without_runs_has_no_limits(nights):
     assert latency_limits(nights.store, "zoo", GateSettings()) == {}
 
 
+@pytest.mark.slow
 def test_noise_raises_nothing_and_a_slowdown_never_becomes_normal(nights):
     noise = iter(np.exp(np.random.default_rng(0).normal(0, 0.04, 1000)))
     for night in range(40):

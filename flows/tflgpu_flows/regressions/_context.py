@@ -23,7 +23,7 @@ _OF_RUNS = {
     "code_sha256": "tflgpu's code",
 }
 _OF_MODELS = {"sha256": "model hash", "input_shapes": "input shapes", "expected_status": "expected status"}
-_NO_CAUSE = {"out", "seed", "device", "devices", "resume"}  # Or else told by a column.
+_NO_CAUSE = {"out", "seed", "device", "devices", "model_folder"}  # Or else told by a column.
 _HASH_DIGITS = 12
 
 

@@ -40,7 +40,7 @@ def as_table(comparison: Comparison, width: int = 200) -> str:
 def as_markdown(comparison: Comparison) -> str:
     blocks = [f"## {headline(comparison, code_span)}", *map(code_span, comparison.notes)]
     for title, names, rows in _sections(comparison):
-        cells = ([code_span(cell).replace("|", r"\|") for cell in row] for row in rows)
+        cells = (map(_cell, row) for row in rows)
         lines = (f"| {' | '.join(row)} |" for row in (names, ["---"] * len(names), *cells))
         blocks += [f"### {title}", "\n".join(lines)]
     return "\n\n".join(blocks)
@@ -148,7 +148,7 @@ def code_span(text: str) -> str:
 
 def _cell(text: str) -> str:
     """A backslash of the text must not cancel the one that escapes a bar."""
-    return _code(text).replace(r"\|", r"\x5c|").replace("|", r"\|")
+    return code_span(text).replace(r"\|", r"\x5c|").replace("|", r"\|")
 
 
 def _count(number: int, one: str, many: str) -> str:
