@@ -20,7 +20,7 @@ _FIGURES = [
 
 def accuracy_section(rows: Sequence[Row], op_names: Mapping[int, str]) -> dict[str, Any]:
     """Every figure is the worst of those that it stands for, so no page grows with steps × tensors."""
-    tensors = sorted(_worst(rows, _TENSOR), key=_badness, reverse=True)
+    tensors = _worst(rows, _TENSOR)
     outputs = [row for row in tensors if row["role"] == "output"]
     inner = [row for row in tensors if row["role"] != "output"]
     in_order = [row for row in rows if row["step"] is not None and not row["after_reset"]]
@@ -51,7 +51,10 @@ def accuracy_section(rows: Sequence[Row], op_names: Mapping[int, str]) -> dict[s
 
 
 def _worst(rows: Iterable[Row], by: Sequence[str]) -> list[Row]:
-    return list({tuple(row[name] for name in by): row for row in sorted(rows, key=_badness)}.values())
+    found: dict[tuple[Any, ...], Row] = {}
+    for row in sorted(rows, key=_badness, reverse=True):
+        found.setdefault(tuple(row[name] for name in by), row)
+    return list(found.values())
 
 
 def _badness(row: Row) -> tuple[bool, float]:
@@ -80,5 +83,6 @@ def _errors(rows: list[Row], along: str, title: str, style: str, names: Mapping[
         trace("Allowed", (row[along] for row in rows), map(_allowed, rows), "limit"),
         errors_of("Differs", [row for row in rows if row["passed"] is False], "faults"),
     ]
-    y = {"title": "Relative L2 error", "scale": "log" if any(traces[0]["y"]) else None}
+    mostly_inexact = 2 * sum(map(bool, traces[0]["y"])) > len(rows)
+    y = {"title": "Relative L2 error", "scale": "log" if mostly_inexact else None}
     return chart({"title": title, "scale": "whole"}, y, traces)

@@ -69,7 +69,7 @@ def _ranking(results: Results, name: str, heads: Sequence[Column], blocked: _Blo
     for key, causes in blocked.items():
         for cause in causes:
             held[cause].append(key)
-    counts = defaultdict(list)
+    counts: dict[Cause, list[int]] = defaultdict(list)
     for cause, profile in product(held, results.profiles):
         sizes = [len(blocked[key]) for key in held[cause] if key.profile == profile]
         counts[cause] += [len(sizes), sizes.count(1)]

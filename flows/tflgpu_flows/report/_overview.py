@@ -68,7 +68,12 @@ def _changes(results: Results, name: str, changes: Iterable[Change]) -> Widget:
     history = results.history
     since = {run["run_id"]: time[:16] for run, time in zip(history.runs, history.times, strict=True)}
     columns = [Column("Model", "name"), Column("Kind", facet=True), Column("What changed", "prose")]
-    return table(name, [*columns, Column("Since", "time", "UTC")], map(row, changes), page=10)
+    return table(
+        name,
+        [*columns, Column("Since", "time", "UTC")],
+        map(row, changes),
+        page=10 if name == "regressions" else 5,
+    )
 
 
 def _failures(results: Results, name: str, models: Mapping[Key, Row]) -> Widget:

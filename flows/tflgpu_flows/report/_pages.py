@@ -67,14 +67,14 @@ def _environment() -> jinja2.Environment:
 def _figure(value: float | None, unit: str = "") -> str:
     if value is None or math.isnan(value):
         return _NOTHING
-    return f"{value:{',.0f' if abs(value) >= 100 else '#.3g'}} {unit}".strip()
+    return f"{value:{',.0f' if abs(value) >= 100 else '#.3g'}} {unit}".strip().replace(" ×", "×")
 
 
 def _percent(share: float | None) -> str:
     """Only the whole is 100%."""
     if share is None or math.isnan(share):
         return _NOTHING
-    return f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
+    return f"{min(round(100 * share, 1), 99.9 if share < 1 else 100):g}%"
 
 
 def _when(time: datetime | None) -> str:

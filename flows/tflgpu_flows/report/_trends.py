@@ -57,7 +57,7 @@ def trends_page(results: Results) -> dict[str, Any]:
         "runs": table(
             "runs",
             [started, Column("Setup", facet=True), *_FIGURES.values()],
-            sorted(figures, key=lambda row: row[0], reverse=True),
+            sorted(figures, key=lambda row: str(row[0]), reverse=True),
             page=10,
         ),
     }

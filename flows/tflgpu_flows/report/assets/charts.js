@@ -13,18 +13,19 @@
   function axis({ title, scale }, values, upright) {
     const numbers = values.filter((value) => typeof value === "number");
     const low = Math.min(...numbers), high = Math.max(...numbers);
-    const positive = numbers.filter((value) => value > 0), decades = Math.log10(high / Math.min(...positive));
+    const first = Math.floor(Math.log10(Math.min(...numbers.filter((value) => value > 0)))), last = Math.ceil(Math.log10(high));
+    const margin = (high - low + 0.05) / 30;
     const instant = new Set(values).size === 1 && Date.parse(`${values[0]}Z`.replace(" ", "T"));
     const day = (offset) => new Date(instant + offset * 864e5).toISOString().slice(0, 19);
     const byScale = {
-      log: { type: "log", exponentformat: "e", dtick: decades > 1.5 ? Math.ceil(decades / 6) : "D2", hoverformat: ".3~g" },
-      date: { type: "date", showgrid: false, nticks: 6, hoverformat: "%Y-%m-%d %H:%M", ...(instant && { range: [day(-2), day(2)] }) },
-      share: { tickformat: ".1~%", range: [Math.max(-0.02, low - 0.1), Math.min(1.02, high + 0.1)] },
+      log: { type: "log", exponentformat: "e", range: [first - 0.2, last + 0.2], dtick: Math.ceil((last - first) / 6) || 1, hoverformat: ".3~g" },
+      date: { type: "date", showgrid: false, nticks: 5, tickangle: 0, hoverformat: "%Y-%m-%d %H:%M", ...(instant && { range: [day(-2), day(2)] }) },
+      share: { tickformat: ".1~%", range: [Math.max(0, low - 0.05) - margin, Math.min(1, high + 0.05) + margin] },
       whole: { tickformat: ",d", ...(high - low < 8 && { dtick: 1 }) },
       category: { autorange: "reversed", showgrid: false, tickvals: values.map((_, i) => i), ticktext: values.map((text) => `${plain(short(text ?? "", innerWidth < 720 ? 18 : 40))} `) },
     };
     return {
-      title: { text: plain(title ?? ""), standoff: 10 }, automargin: true, zeroline: false,
+      title: { text: plain(title ?? ""), standoff: 10, font: { size: 12 } }, automargin: true, zeroline: false,
       gridcolor: colour("soft"), linecolor: colour("line"), showline: !upright,
       ...(byScale[scale] ?? { rangemode: "tozero", hoverformat: ".3~g" }),
     };
@@ -36,7 +37,7 @@
     const gaps = axes.y.scale === "log" ? { y: y.map((value) => (value > 0 ? value : null)) } : {};
     const byStyle = {
       line: {
-        mode: x.length > FEW_POINTS ? "lines" : "lines+markers",
+        mode: x.length > FEW_POINTS ? "lines" : "lines+markers", cliponaxis: false,
         line: { color: tint, width: 2, dash: DASHES[index % DASHES.length] },
         marker: { size: 7, symbol: SYMBOLS[index % SYMBOLS.length] },
       },
@@ -61,7 +62,7 @@
       height: bars ? 110 + spec.traces[0].y.length * (10 + 13 * traces.length) : 280 + 20 * traces.length,
       margin: { l: 10, r: 16, t: 20, b: 10 }, font, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
       xaxis: axis(spec.x, all("x"), false), yaxis: axis(spec.y, bars ? spec.traces[0].y : all("y"), true),
-      showlegend: true, legend: { orientation: "h", x: 0, xref: "container", y: 1.06, yanchor: "bottom" },
+      showlegend: true, legend: { orientation: "h", x: 0, y: 1.06, yanchor: "bottom" },
       hovermode: "closest", hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { ...font, color: colour("text") } },
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
       shapes: marks.map(([x]) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: colour("muted"), width: 1, dash: "dot" } })),

@@ -1,7 +1,7 @@
 // Draws the tables of `_widgets.py`. What comes from the data is only ever set as text.
 "use strict";
 (() => {
-  const NOTHING = "–", SMALL_TABLE = 8, SHOWN_LINKS = 3;
+  const NOTHING = "–", SMALL_TABLE = 8, NARROW_TABLE = 3, SHOWN_LINKS = 3;
   const NUMERIC = new Set(["count", "number", "error", "share", "spark"]);
   const collator = new Intl.Collator("en", { numeric: true });
 
@@ -34,7 +34,8 @@
   }
 
   function linked(cell, text) {
-    return cell.href ? element("a", { href: cell.href }, text) : element("span", {}, text);
+    const parts = text.split(/(?<=[_/;])/).flatMap((part, i) => [i ? element("wbr") : null, part]);
+    return cell.href ? element("a", { href: cell.href }, ...parts) : element("span", {}, ...parts);
   }
 
   function links(cells) {
@@ -57,8 +58,22 @@
       const text = percent === 100 && value < 1 ? ">99%" : percent === 0 && value > 0 ? "<1%" : `${percent}%`;
       return [element("span", { className: "meter" }, fill), linked(cell, text)];
     }
-    if (kind === "error") return [value ? value.toExponential(1) : "0"];
+    if (kind === "error" && value) return [value.toExponential(1)];
+    if (value === 0) return [element("span", { className: "muted" }, "0")];
     return [kind === "number" ? figure(value) : value.toLocaleString("en")];
+  }
+
+  // On a phone a row becomes a card, in which each cell needs its own label.
+  function drawCell(column, cell) {
+    const made = element("td", { className: `as-${column.kind}` },
+      ...content(column.kind, cell), cell.note ? element("small", {}, cell.note) : null);
+    made.dataset.label = heading(column);
+    made.classList.toggle("blank", (cell.value ?? "") === "" && !cell.note);
+    return made;
+  }
+
+  function heading({ title, unit }) {
+    return unit ? `${title} (${unit})` : title;
   }
 
   function asCell(raw) {
@@ -83,8 +98,8 @@
   }
 
   function download(name, columns, rows) {
-    const fields = columns.flatMap(({ title, unit, kind }, i) => {
-      const head = unit ? `${title} (${unit})` : title;
+    const fields = columns.flatMap((column, i) => {
+      const head = heading(column), { kind } = column;
       const main = [head, (row) => (kind === "spark" ? row[i].points?.join(" ") : row[i].value)];
       return rows.some((row) => row[i].note) ? [main, [`${head} note`, (row) => row[i].note]] : [main];
     });
@@ -134,9 +149,7 @@
     function show(from) {
       start = from;
       const end = Math.min(start + page, shown.length), total = shown.length.toLocaleString("en");
-      body.replaceChildren(...shown.slice(start, end).map((row) => element("tr", {}, ...row.map((cell, i) =>
-        element("td", { className: `as-${columns[i].kind}` },
-          ...content(columns[i].kind, cell), cell.note ? element("small", {}, cell.note) : null)))));
+      body.replaceChildren(...shown.slice(start, end).map((row) => element("tr", {}, ...row.map((cell, i) => drawCell(columns[i], cell)))));
       const paged = shown.length > page;
       count.textContent = !shown.length ? "No row matches" : paged ? `${start + 1}–${end} of ${total} rows` : `${total} row${shown.length > 1 ? "s" : ""}`;
       Object.assign(previous, { hidden: !paged, disabled: start === 0 });
@@ -146,7 +159,8 @@
     const tools = rows.length > SMALL_TABLE || name === "models" ? [search, ...facets.map(([, menu]) => menu)] : [];
     holder.append(
       element("div", { className: "tools" }, ...tools),
-      element("div", { className: "scroll" }, element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body)),
+      element("div", { className: "scroll" }, element("table", { className: columns.length > NARROW_TABLE ? "wide" : "" },
+        element("thead", {}, element("tr", {}, ...heads)), body)),
       element("div", { className: "pager" }, count, previous, next, button("Export CSV", () => download(name, columns, shown))));
     show(0);
   }

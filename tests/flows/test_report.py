@@ -1,0 +1,188 @@
+"""What the dashboard says, and how its files are kept."""
+
+import re
+import uuid
+
+import pytest
+
+from commands import tflgpu
+from report_results import add_run, chart_of, details, model, new_store, page, table_of
+from tflgpu_core._errors import UsageError
+from tflgpu_core.planning import _analysis, _placement
+from tflgpu_core.planning._plan import make_plan
+from tflgpu_core.tflite._reader import read_model
+from tflgpu_flows._schemas import SCHEMAS
+from tflgpu_flows._store import Store
+from tflgpu_flows.regressions._decisions import record_decision
+from tflgpu_flows.report._blockers import root_causes
+from tflgpu_flows.report._series import AD_HOC_SERIES
+from tflgpu_flows.report._site import build_report
+from tflgpu_flows.report._widgets import result_link
+
+
+@pytest.fixture
+def store(tmp_path):
+    return new_store(tmp_path)
+
+
+def front(store):
+    build_report(store)
+    return page(store, r"index\.html")
+
+
+def test_the_command_builds_an_empty_site_and_names_a_missing_folder(tmp_path):
+    done = tflgpu("report", tmp_path, home=tmp_path)
+    assert (done.returncode, done.stdout) == (0, f"{tmp_path}/report/index.html\n")
+    assert "No runs yet" in page(Store(tmp_path), "index")
+    with pytest.raises(UsageError, match=r"there is no results folder at .*missing"):
+        build_report(Store(tmp_path / "missing"))
+
+
+def test_the_front_page_has_the_gates_verdict(store):
+    first = add_run(store, 0, [model("a"), model("b", "error")])
+    assert "The run fails" in front(store)
+    add_run(store, 1, [model("a", "mismatch"), model("b"), model("c", "invalid", expected_status="invalid")])
+    html = front(store)
+    assert "Yes: 1 regression" in html
+    names = {name: [row[0] for row in table_of(html, name)] for name in ("regressions", "fixes", "failures")}
+    assert names == {"regressions": ["a"], "fixes": ["b"], "failures": ["a"]}
+    assert "invalid <span" in page(store, "model-c-") and "(as expected)" in page(store, "model-c-")
+    record_decision(store, "pin", "nightly", first)
+    assert "the pinned run of 2026-01-01" in front(store)
+    store.write_file("gate/000002.json", b"{")
+    assert "could not be compared" in front(store)
+
+
+def test_an_incomplete_run_is_named_and_never_judged(store):
+    add_run(store, 0, [], complete=False, planned_models=3)
+    html = front(store)
+    assert "This run is incomplete" in html and "0 of 3 results" in html and 'class="verdict' not in html
+    add_run(store, 1, [model("a")])
+    add_run(store, 2, [model("a", "crashed")], complete=False, planned_models=5)
+    html = front(store)
+    assert "A newer run is incomplete" in html and "1 of 5 results" in html and "The run passes" in html
+    assert table_of(html, "failures-so-far")[0][:2] == ["a", "crashed"]
+    assert table_of(page(store, "models"), "models")[0][:2] == ["a", "passed"]
+
+
+def test_rows_with_nothing_but_their_run_still_make_pages(store):
+    for table in SCHEMAS:
+        store.write(table, "bare", [{"run_id": "r"}])
+    assert "This run is incomplete" in front(store)
+    assert len(table_of(page(store, "models"), "models")) == 1
+
+
+def test_the_named_series_leads_and_the_site_stays_bounded(store):
+    add_run(store, 0, [model("a")])
+    for night in range(1, AD_HOC_SERIES + 3):
+        add_run(store, night, [model("a")], series=f"../try {night}", ad_hoc=True)
+    html = front(store)
+    assert "Run of 2026-01-01" in html and "in the tables only: 2" in html
+    names = store.list_files("report")
+    assert sum(name.startswith("model-") for name in names) == 1 + AD_HOC_SERIES
+    assert set(re.findall(r'href="([^"/]+)"', html)) <= set(names)
+    assert "Run of 2026-01-06" in page(store, "index-try-5")
+
+
+def test_a_refresh_keeps_assets_drops_stale_pages_and_ends_with_the_index(monkeypatch):
+    store = new_store(f"memory://{uuid.uuid4().hex}")
+    add_run(store, 0, [model("old")])
+    assert build_report(store) == f"{store.address}/report/index.html"
+    assets = store.list_files("report/assets")
+    store.write_file("report/assets/plotly-0.js", b"")
+    store.write_file("report/notes.html", b"mine")
+    add_run(store, 1, [model("new")])
+    written, write = [], store.write_file
+    monkeypatch.setattr(store, "write_file", lambda name, data: (written.append(name), write(name, data)))
+    build_report(store)
+    assert written[-1] == "report/index.html" and not any("assets" in name for name in written)
+    assert store.list_files("report/assets") == assets and page(store, "notes") == "mine"
+    assert "<h1>new</h1>" in page(store, "model-")
+
+
+def test_a_refresh_that_another_overtakes_does_not_leave_the_older_site(store, monkeypatch):
+    add_run(store, 0, [model("old")])
+
+    def overtaken(name, content):
+        monkeypatch.undo()
+        other = Store(store.address)
+        add_run(other, 1, [model("new")])
+        build_report(other)
+        store.write_file(name, content)
+
+    monkeypatch.setattr(store, "write_file", overtaken)
+    assert "Run of 2026-01-02" in front(store)
+    assert "<h1>new</h1>" in page(store, "model-")
+
+
+def test_a_failure_under_any_profile_shows_in_the_models_row(store):
+    refused = [("ADD",), ("MUL", "no")]
+    add_run(store, 0, [model("a", ms=1), model("b"), model("b", "error", profile="classic", ops=refused)])
+    build_report(store)
+    rows = table_of(page(store, "models"), "models")
+    assert rows == [["b", "error", 1, 0.5, None, None, None, None], ["a", "passed", 1, None, None, 1, 2, 0.5]]
+
+
+def test_trends_skip_carried_rows_and_mark_a_new_driver(store):
+    first = add_run(store, 0, [model("a", ms=1)])
+    add_run(store, 1, [model("a", ms=1, carried_from=first)])
+    add_run(store, 2, [model("a", ms=4), model("b", "error", ops=[("IF", "no")])], driver_version="2")
+    build_report(store)
+    assert chart_of(page(store, "model-a"), "Latency")["traces"][0]["y"] == [1, 4]
+    html = page(store, "trends")
+    lines = [chart_of(html, title)["traces"][0]["y"] for title in ("Latency", "Pass rate", "Coverage")]
+    assert lines == [[0.5, 2], [1, 1, 0.5], [1, 1, 0.6667]]
+    ((when, (what,)),) = chart_of(html, "Coverage")["marks"].items()
+    assert when == "2026-01-03 02:00:00" and what.endswith(": 1 → 2")
+
+
+def test_blockers_count_models_and_those_that_one_fix_completes(store):
+    loop, where = ("WHILE", "no kernel"), ("WHERE", "no kernel")
+    follows = ("ADD", "the shape of tensor 3 ('x'), from op 0 (WHILE), is known only at run time")
+    models = [
+        model("a", ops=[loop, loop, follows]),
+        model("a", ops=[loop, loop, follows], precision="fp16"),
+        model("b", ops=[loop, where]),
+        model("b", ops=[where], profile="classic"),
+    ]
+    add_run(store, 0, models)
+    build_report(store)
+    ranking = [row[:5] for row in table_of(page(store, "blockers"), "ops")]
+    assert ranking == [["WHILE", 2, 1, 0, 0], ["WHERE", 1, 0, 1, 1]]
+
+
+def test_the_planners_knock_on_reasons_are_no_causes(m):
+    x = m.op("RELU", m.input((1, 4)), shape=(1, 4))
+    y = m.op("RESHAPE", x, m.input((2,), "int32"), shape=())
+    plan = make_plan(read_model(m.build(m.op("TANH", y, shape=()))))
+    refused = [{"op": op.op, "reasons": op.reasons} for op in plan.ops if op.reasons]
+    assert [row["op"] for row in refused] == ["RESHAPE", "TANH"]
+    others = [
+        _placement.STATE_ON_CPU,
+        _placement.SHARED_STATE,
+        _placement.HALF_WEIGHTS,
+        _placement.PAIRED_POOL,
+    ]
+    refused.append({"op": "ADD", "reasons": [*others, _analysis._MAY_CHANGE]})
+    assert {op for op, _ in root_causes(refused)} == {"RESHAPE"}
+
+
+def test_errors_are_the_worst_per_op_and_per_step(store):
+    tables = details(steps=3, ops=2)
+    tables["accuracy"][1] |= {"relative_l2": float("nan"), "passed": False}
+    add_run(store, 0, [model("a", tables=tables)])
+    build_report(store)
+    html = page(store, "model-a")
+    assert chart_of(html, "Error per step")["traces"][0]["y"] == [1e-6, 2e-6, 3e-6]
+    assert chart_of(html, "Error per op")["traces"][0]["y"] == [None, 5e-6]
+    assert [row[:5] for row in table_of(html, "tensors")] == [
+        ["t0", 0, "op", "differs", "nan"],
+        ["t1", 1, "op", "agrees", 5e-6],
+    ]
+    assert table_of(html, "passes") == [["fuse_maps", 2, 4, 2, 0]]
+
+
+def test_links_stay_inside_the_results_folder():
+    outside = ["/a", "../a", "a/../../b", "//a", "javascript:a", "a\\..\\b", "a/.\t./b", "", None]
+    assert [path for path in outside if result_link(path)] == []
+    assert result_link("diagnoses/%2e%2e/a b#.tflite") == "../diagnoses/%252e%252e/a%20b%23.tflite"
