@@ -28,7 +28,7 @@ class Limits:
     activation_bytes: int = 32 << 30
     description_bytes: int = 16 << 20
     constant_bytes: int = 2 << 30
-    constant_work: int = 1 << 36
+    constant_work: int = 64 * 10**9
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():

@@ -127,5 +127,5 @@ class JobEndedError(Exception):
 
 def explain(error: BaseException) -> str:
     """One line. Our own errors name their cause; any other needs its type to make sense."""
-    text = " ".join(str(error).split())
+    text = " ".join("".join(filter(str.isprintable, word)) for word in str(error).split())
     return text if isinstance(error, TflgpuError) else f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -119,7 +119,9 @@ class Builder:
             raise InvalidModelError(f"the result would have the shape {list(shape)}")
         if len(shape) > MAX_RANK:
             raise Unsupported(f"it must need at most {MAX_RANK} axes")
-        require_addressable(max(math.prod(filter(None, shape)), *(operand.size for operand in operands), 0))
+        span = size or math.prod(filter(None, shape))
+        self.budget.limits.check("tensor_bytes", span * dtype.itemsize, "the bytes of a result")
+        require_addressable(max([span, *(operand.size for operand in operands)]))
         if size == 0:
             return self.constant(np.zeros(shape, dtype))
         if not isinstance(primitive, Map) and any(operand.size == 0 for operand in operands):
