@@ -119,11 +119,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a new folder, to keep the tables in")
     parser.add_argument("--device")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, prefect_session():
-        from prefect.settings import get_current_settings
-
+    with tempfile.TemporaryDirectory() as scratch, prefect_session() as api:
         folder, out = Path(scratch), arguments.out or Path(scratch) / "results"
-        usual = os.environ | {"PREFECT_API_URL": str(get_current_settings().api.url)}
+        usual = os.environ | {"PREFECT_API_URL": api}
         call = [str(write_zoo(folder)), "--benchmark-seconds", arguments.seconds]
         call += ["--device", arguments.device] if arguments.device else []
         print("Each cell: the median in ms, that over the CPU's, and the number of measurements")

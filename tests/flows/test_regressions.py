@@ -235,6 +235,7 @@ def test_a_noisy_history_widens_the_limit_but_not_without_end(nights):
         nights.add({"m": {"latency": timed(ms)}})
     (limit,) = latency_limits(nights.store, "zoo", GateSettings()).values()
     assert not limit.suspects(timed(1.35)) and limit.suspects(timed(1.5))
+    assert limit.score(timed(1.5, least=1.12)) > 1  # The medians' spread is no excuse for the minimum.
 
 
 def test_another_file_is_held_to_the_old_latency_and_then_to_its_own(nights):

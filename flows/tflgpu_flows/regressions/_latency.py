@@ -22,9 +22,8 @@ from tflgpu_flows.regressions._settings import GateSettings
 _Reals = NDArray[np.float64]
 _TIMES = ("median_ms", "min_ms", "cpu_median_ms", "cpu_min_ms")
 _MEDIAN, _MINIMUM, _RELATIVE_MEDIAN, _RELATIVE_MINIMUM = range(4)
-# The judged median must rise by the whole margin. The others only have to agree, by these shares of it.
-_SHARES_IN_MS = np.array([1.0, 0.8, np.nan, np.nan])
-_SHARES_OVER_CPU = np.array([0.5, 0.8, 1.0, 0.8])
+# The judged median must rise by its margin. The others only have to agree, by these shares of the least one.
+_AGREEMENT = np.array([0.5, 0.8, 1.0, 0.8])
 _DEVIATIONS = 3 * 1.4826  # Three standard deviations, in median absolute ones.
 _WIDEST_MARGIN = 1.5  # Of the least one, so that no history is noisy enough to hide everything.
 
@@ -33,6 +32,7 @@ _WIDEST_MARGIN = 1.5  # Of the least one, so that no history is noisy enough to 
 class LatencyLimit:
     centre: tuple[float, ...]
     margin: float  # The logarithm of the factor that the median may rise by.
+    ratio: float
     floor_ms: float
     cpu_kernel_set: str | None
 
@@ -48,7 +48,7 @@ class LatencyLimit:
     def _excess(self, latency: Row) -> tuple[_Reals, _Reals]:
         times = np.array([latency.get(name) for name in _TIMES], np.float64)
         sample = _samples(times, np.array(latency.get("cpu_kernel_set") == self.cpu_kernel_set))
-        return _excess(sample - self.centre, np.array(self.centre), np.array(self.margin), self.floor_ms)
+        return _excess(sample, np.array(self.centre), np.array(self.margin), self.ratio, self.floor_ms)
 
 
 def latency_limits(store: Store, series: str, settings: GateSettings) -> dict[Key, LatencyLimit]:
@@ -109,10 +109,8 @@ class _Walk:
         rows = self.latest[at] = self.row_at[position, at]
         sample = self.sample[rows]
         sample[self._kernel_set[rows] != self._kernel_set[self.admitted[at]], _RELATIVE_MEDIAN:] = np.nan
-        centre = self.centre[at]
-        by_median, by_all = _excess(
-            sample - centre, centre, self._margin[at], self._settings.latency_floor_ms
-        )
+        ratio, floor_ms = self._settings.latency_ratio, self._settings.latency_floor_ms
+        by_median, by_all = _excess(sample, self.centre[at], self._margin[at], ratio, floor_ms)
         slow = np.where(self.measurements[rows] > 1, by_all, by_median) > 0
         self.since[at] = np.where(slow, np.where(self.since[at] < 0, position, self.since[at]), -1)
         self.judged[at], self._suspect[at] = sample, by_median > 0
@@ -142,9 +140,9 @@ class _Walk:
         self._margin[at] = np.clip(_DEVIATIONS * spread, least, _WIDEST_MARGIN * least)
 
     def limits(self) -> dict[Key, LatencyLimit]:
-        floor_ms = self._settings.latency_floor_ms
+        ratio, floor_ms = self._settings.latency_ratio, self._settings.latency_floor_ms
         return {
-            key: LatencyLimit(tuple(centre.tolist()), float(margin), floor_ms, self._kernel_set[row])
+            key: LatencyLimit(tuple(centre.tolist()), float(margin), ratio, floor_ms, self._kernel_set[row])
             for key, centre, margin, row in zip(
                 self.keys, self.centre, self._margin, self.admitted, strict=True
             )
@@ -197,10 +195,13 @@ def _samples(times: _Reals, over_cpu: NDArray[np.bool_]) -> _Reals:
     return np.concatenate([ours, np.where(over_cpu[..., None], ours - cpu, np.nan)], axis=-1)
 
 
-def _excess(rise: _Reals, centre: _Reals, margin: _Reals, floor_ms: float) -> tuple[_Reals, _Reals]:
+def _excess(
+    sample: _Reals, centre: _Reals, margin: _Reals, ratio: float, floor_ms: float
+) -> tuple[_Reals, _Reals]:
     """The least that either median is over its limit, and the least that any of the four is."""
-    in_ms = np.isnan(rise[..., _RELATIVE_MEDIAN, None])
-    allowed = margin[..., None] * np.where(in_ms, _SHARES_IN_MS, _SHARES_OVER_CPU)
+    rise = sample - centre
+    judged = np.where(np.isnan(rise[..., _RELATIVE_MEDIAN, None]), _MEDIAN, _RELATIVE_MEDIAN)
+    allowed = np.where(np.arange(4) == judged, margin[..., None], _AGREEMENT * math.log(ratio))
     allowed[..., :2] = np.maximum(allowed[..., :2], np.log1p(floor_ms / np.exp(centre[..., :2])))
     excess = rise - allowed
     return np.fmin(excess[..., _MEDIAN], excess[..., _RELATIVE_MEDIAN]), np.fmin.reduce(excess, axis=-1)
