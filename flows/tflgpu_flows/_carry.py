@@ -1,42 +1,46 @@
 """Lets the rows of the series' last complete run stand for jobs that have not changed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tflgpu_flows._job import Job
+from tflgpu_flows._job import Job, Row
 from tflgpu_flows._record import describe_job
-from tflgpu_flows._schemas import KEY, SCHEMAS
-from tflgpu_flows._store import Store, storable
+from tflgpu_flows._run import Run, key_of
+from tflgpu_flows._schemas import SCHEMAS
+from tflgpu_flows.regressions._changes import Key
+from tflgpu_flows.regressions._runs import complete_runs, read_runs
 
-_WORTH_ANOTHER_TRY = ("error", "crashed", "timeout")  # The machine may have been to blame.
-_IDENTITY = [name for name, _, _ in KEY[1:]]
+_WORTH_ANOTHER_TRY = ("error", "crashed", "timeout")
 
 
-def carry_forward(store: Store, series: str, jobs: Sequence[Job], part: str) -> set[int]:
+def carry_forward(run: Run, jobs: Sequence[Job], part: str) -> set[int]:
     """Copies their rows into that part of each table, and gives the numbers of the jobs."""
-    runs = store.read("runs", columns=["run_id", "series", "complete", "started_at"]).to_pylist()
-    earlier = [run for run in runs if run["complete"] and run["series"] == series]
-    if not earlier:
-        return set()
-    source = max(earlier, key=lambda run: run["started_at"])["run_id"]
-    reusable = {
-        row["fingerprint"]: row
-        for row in store.read("models", runs=[source]).to_pylist()
-        if row["status"] not in _WORTH_ANOTHER_TRY and row["sha256"]
-    }
-    unchanged = [(job, reusable[job.fingerprint]) for job in jobs if job.fingerprint in reusable]
+    store, earlier = run.store, complete_runs(read_runs(run.store), run.series)
+    unchanged = list(_unchanged(run, jobs, source := earlier[-1]["run_id"])) if earlier else []
     if not unchanged:
         return set()
-    keys = pa.array(["\0".join(str(storable(job.key[name])) for name in _IDENTITY) for job, _ in unchanged])
+    keys = pa.array(["\0".join(key_of(row)) for _, row in unchanged])
     for table in SCHEMAS.keys() - {"runs", "models"}:
         rows = store.read(table, runs=[source])
-        rows = rows.filter(pc.is_in(pc.binary_join_element_wise(*rows.select(_IDENTITY).columns, "\0"), keys))
-        run_ids = pa.repeat(pa.scalar(jobs[0].run_id), len(rows))
-        store.write_table(table, part, rows.set_column(0, rows.field(0), run_ids))
+        joined = pc.binary_join_element_wise(*rows.select(Key._fields).columns, "\0")
+        rows = rows.filter(pc.is_in(joined, keys))
+        store.write_table(table, part, rows.set_column(0, rows.field(0), pa.repeat(run.id, len(rows))))
     models = [
         row | describe_job(job) | {"carried_from": row["carried_from"] or source} for job, row in unchanged
     ]
     store.write("models", part, models)
     return {job.number for job, _ in unchanged}
+
+
+def _unchanged(run: Run, jobs: Sequence[Job], source: str) -> Iterator[tuple[Job, Row]]:
+    """Not those whose failure or slowness may have been the machine's."""
+    models = {row["fingerprint"]: row for row in run.store.read("models", runs=[source]).to_pylist()}
+    latency = {key_of(row): row for row in run.store.read("latency", runs=[source]).to_pylist()}
+    for job in jobs:
+        row = models.get(job.fingerprint)
+        if row and row["sha256"] and row["status"] not in _WORTH_ANOTHER_TRY:
+            timed, limit = latency.get(key_of(row)), run.latency_limit(job)
+            if not (timed and limit and limit.suspects(timed)):
+                yield job, row

@@ -11,9 +11,20 @@ import typer
 from tflgpu_flows import commands
 from tflgpu_flows._options import UNUSABLE
 
+_EPILOG = """\b
+Examples:
+  tflgpu inspect model.tflite           which ops fall off the GPU, and why
+  tflgpu run models/ --out results      compile, validate and time them all
+  tflgpu diagnose model.tflite          the first wrong op, and a reproducer
+  tflgpu diff results                   what got worse since the last run
+  tflgpu schedule configs/nightly.toml  do it every night
+
+Exit codes: 0 fine; 1 a finding; 2 the call, the config or the machine is unusable."""
+
 _app = typer.Typer(
     help="Finds out what part of a .tflite model runs on the GPU, whether it is right, and how fast it is.",
-    epilog="Exit codes: 0 fine; 1 a finding; 2 the call, the config or the machine is unusable.",
+    epilog=_EPILOG,
+    rich_markup_mode=None,  # Plain help needs no rich, whose import is slower than all the rest.
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -35,6 +35,7 @@ def work_on_cluster(run: Run, left: Sequence[Job | Result]) -> Iterator[Result]:
     with (
         dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}),
         DaskTaskRunner(address=run.config.dask) as runner,
+        runner.client.as_current(),
     ):
         fleet = Fleet(runner.client, run.config)
         while queue or flying:

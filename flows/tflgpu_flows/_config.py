@@ -24,7 +24,7 @@ LOGISTICS = frozenset({"out", "jobs", "dask", "model_folder", "gated", "gate"})
 
 
 class RunConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
 
     paths: list[Path] = []
     names: list[str] = []

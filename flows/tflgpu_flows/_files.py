@@ -1,6 +1,7 @@
 """A folder of files, on disk or at any fsspec address. Each file appears whole or not at all."""
 
 import contextlib
+import mimetypes
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -90,9 +91,12 @@ class _Remote:
 
     def write(self, name: str, source: IO[bytes]) -> None:
         with self._at(name) as (system, path):
-            if "s3" not in system.protocol:  # There it would create a mistyped bucket.
+            if "s3" in system.protocol:  # `makedirs` would create a mistyped bucket. Browsers need the type.
+                kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
+                system.pipe_file(path, source.read(), ContentType=kind)
+            else:
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
-            system.pipe_file(path, source.read())
+                system.pipe_file(path, source.read())
 
     def rename(self, name: str, new_name: str) -> None:
         with self._at(name) as (system, path):

@@ -69,7 +69,7 @@ def _do_jobs(run: Run, row: Row, resumed: bool) -> None:
             announce(f"Resuming run {run.id}: {len(left)} of {total} are left")
         if run.config.changed_only:
             whole = [each for each in left if isinstance(each, Job)]
-            carried = carry_forward(store, run.series, whole, f"{run.id}-{total:06}")
+            carried = carry_forward(run, whole, f"{run.id}-{total:06}")
             left = [each for each in left if isinstance(each, Result) or each.number not in carried]
             announce(f"{len(carried)} of {total} are unchanged")
         show_count(total - len(left), total)

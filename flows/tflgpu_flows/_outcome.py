@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from tflgpu_flows._config import RunConfig
 from tflgpu_flows._job import Row, explain
 from tflgpu_flows._progress import announce
-from tflgpu_flows._schemas import KEY
 from tflgpu_flows._statuses import fails
 from tflgpu_flows._store import Store
-from tflgpu_flows.regressions._changes import Comparison
+from tflgpu_flows.regressions._changes import Comparison, Key
 from tflgpu_flows.regressions._compare import compare_runs
 from tflgpu_flows.regressions._formats import as_markdown, code_span
 from tflgpu_flows.regressions._webhook import notify, notify_failure
 
-_IDENTITY = [name for name, _, _ in KEY[1:]]
+_IDENTITY = list(Key._fields)
 _TIMES = ["median_ms", "cpu_median_ms", "median_over_cpu", "cpu_kernel_set"]
 _SHOWN = ["status", "expected_status", "stage", "message", "total_ops", "gpu_ops", "carried_from"]
 _SHOWN += ["diagnosis_message", "diagnosis_path"]
