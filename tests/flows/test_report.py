@@ -174,7 +174,8 @@ def test_errors_are_the_worst_per_op_and_per_step(store):
     build_report(store)
     html = page(store, "model-a")
     assert chart_of(html, "Error per step")["traces"][0]["y"] == [1e-6, 2e-6, 3e-6]
-    assert chart_of(html, "Error per op")["traces"][0]["y"] == [None, 5e-6]
+    per_op = {trace["name"]: (trace["x"], trace["y"]) for trace in chart_of(html, "Error per op")["traces"]}
+    assert (per_op["Error"], per_op["Infinite or NaN"]) == (([1], [5e-6]), ([0], [1]))
     assert [row[:5] for row in table_of(html, "tensors")] == [
         ["t0", 0, "op", "differs", "nan"],
         ["t1", 1, "op", "agrees", 5e-6],

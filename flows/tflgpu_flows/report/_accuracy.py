@@ -46,7 +46,7 @@ def accuracy_section(rows: Sequence[Row], op_names: Mapping[int, str]) -> dict[s
             page=10,
         ),
         "per_op": _errors(ops, "op_index", "Op index", "dots", op_names),
-        "per_step": _errors(steps, "step", "Step", "line", {}) if stepped else None,
+        "per_step": _errors(steps, "step", "Step", "line", {}),
     }
 
 
@@ -73,16 +73,21 @@ def _figures(row: Row, stepped: bool) -> list[Any]:
 
 
 def _errors(rows: list[Row], along: str, title: str, style: str, names: Mapping[int, str]) -> Widget | None:
-    def errors_of(name: str, rows: list[Row], style: str) -> Widget:
+    """An error that is not finite is drawn at the top."""
+
+    def points(name: str, rows: list[Row], style: str) -> Widget:
         text = [names.get(row[along]) or row["tensor"] or "" for row in rows]
-        return trace(name, (r[along] for r in rows), (r["relative_l2"] for r in rows), style, text=text)
+        y = (min(_badness(row)[1], top) for row in rows)
+        return trace(name, (row[along] for row in rows), y, style, text=text)
 
     rows = sorted(rows, key=lambda row: row[along])
+    finite = [row for row in rows if math.isfinite(_badness(row)[1])]
+    top = max([1.0, *(_badness(row)[1] for row in finite)])
     traces = [
-        errors_of("Error", rows, style),
+        points("Error", finite, style),
         trace("Allowed", (row[along] for row in rows), map(_allowed, rows), "limit"),
-        errors_of("Differs", [row for row in rows if row["passed"] is False], "faults"),
+        points("Differs", [row for row in finite if row["passed"] is False], "faults"),
+        points("Infinite or NaN", [row for row in rows if math.isinf(_badness(row)[1])], "beyond"),
     ]
-    mostly_inexact = 2 * sum(map(bool, traces[0]["y"])) > len(rows)
-    y = {"title": "Relative L2 error", "scale": "log" if mostly_inexact else None}
-    return chart({"title": title, "scale": "whole"}, y, traces)
+    y = {"title": "Relative L2 error", "scale": "log" if any(traces[0]["y"]) else None}
+    return chart({"title": title, "scale": "whole"}, y, traces) if len(rows) > 1 else None

@@ -41,7 +41,7 @@ def table(name: str, columns: Sequence[Column], rows: Iterable[Sequence[Any]], *
 
 
 def trace(name: str, x: Iterable[Any], y: Iterable[Any], style: str = "line", **more: Any) -> Widget:
-    """The styles are `line`, `dots`, `bars`, `limit` and `faults`. `text` adds to each point's hover."""
+    """The styles are `line`, `dots`, `bars`, `limit`, `faults` and `beyond`. `text` adds to the hovers."""
     return {"name": name, "x": list(map(_point, x)), "y": list(map(_point, y)), "style": style, **more}
 
 

@@ -41,9 +41,10 @@
         line: { color: tint, width: 2, dash: DASHES[index % DASHES.length] },
         marker: { size: 7, symbol: SYMBOLS[index % SYMBOLS.length] },
       },
-      dots: { mode: "markers", marker: { color: tint, size: size ?? 6, opacity: 0.7, line: { width: 0 } } },
+      dots: { mode: "markers", cliponaxis: false, marker: { color: tint, size: size ?? 6, opacity: 0.7, line: { width: 0 } } },
       faults: { mode: "markers", marker: { color: colour("bad"), size: 10, symbol: "x" } },
-      limit: { mode: x.length > 1 ? "lines" : "markers", line: { color: colour("muted"), width: 1.25, dash: "dash" }, marker: { symbol: "line-ew-open", size: 16 } },
+      beyond: { mode: "markers", marker: { color: colour("bad"), size: 11, symbol: "triangle-up" } },
+      limit: { connectgaps: true, mode: x.length > 1 ? "lines" : "markers", line: { color: colour("muted"), width: 1.25, dash: "dash" }, marker: { symbol: "line-ew-open", size: 16 } },
       bars: {
         type: "bar", orientation: "h", y: y.map((_, i) => i), text: x.map((value) => value || ""), textposition: "outside", cliponaxis: false,
         marker: { color: tint, pattern: { shape: index % 2 ? "/" : "", solidity: 0.2, size: 6, fillmode: "overlay" } },
