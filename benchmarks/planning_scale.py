@@ -1,4 +1,4 @@
-"""Shows that reading, planning and the passes take time in proportion to a model's ops. Needs no device.
+"""Shows that reading, planning and the passes take time and memory in proportion to a model's ops.
 
 python benchmarks/planning_scale.py [OPS ...]
 """
@@ -6,6 +6,7 @@ python benchmarks/planning_scale.py [OPS ...]
 from __future__ import annotations
 
 import gc
+import resource
 import sys
 import time
 from collections.abc import Callable
@@ -60,10 +61,15 @@ def measure(ops: int) -> dict[str, float]:
     return times
 
 
+def peak_kibibytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10 * (sys.platform == "darwin")
+
+
 def main() -> None:
-    print("CPU time in µs per op, which stays level if growth is linear.\n")
-    for row, ops in enumerate(map(int, sys.argv[1:] or (6_000, 20_000, 60_000))):
-        times = measure(ops)
+    print("CPU time in µs and peak memory in KiB, per op. They stay level if growth is linear.\n")
+    before = peak_kibibytes()
+    for row, ops in enumerate(sorted(map(int, sys.argv[1:] or (6_000, 20_000, 60_000)))):
+        times = measure(ops) | {"memory": (peak_kibibytes() - before) / ops}
         if row == 0:
             print(f"| Ops | {' | '.join(times)} |\n|{' ---: |' * (len(times) + 1)}")
         print(f"| {ops:,} | {' | '.join(f'{each:.0f}' for each in times.values())} |", flush=True)

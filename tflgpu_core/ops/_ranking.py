@@ -19,6 +19,7 @@ from tflgpu_core.ops._op import Op, resolve_axis
 from tflgpu_core.ops._registry import lowers
 from tflgpu_core.ops._rules import known
 from tflgpu_core.tflite._model import DTYPES
+from tflgpu_core.tflite._reader import TYPE_NAMES
 from tflgpu_kernels._formula import FLOAT32, INT32, INT64, DType, ceil_div
 from tflgpu_kernels._primitives import Combiner, Merge
 
@@ -58,7 +59,9 @@ def _index_type(op: Op, output: int, extent: int) -> DType:
 
 
 def _arg_extreme(op: Op, combiner: Combiner) -> Expr:
-    x = op.stored(0)
+    x, asked = op.stored(0), TYPE_NAMES.get(getattr(op.operator.options, "outputType", -1))
+    if asked in ("INT32", "INT64") and asked != op.output().type:
+        raise InvalidModelError(f"its options ask for {asked}, but {op.output()} is {op.output().type}")
     axis = resolve_axis(op.ints(1, count=1)[0], x.rank)
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     if x.shape[axis] == 0 and 0 not in shape:

@@ -100,10 +100,11 @@ class CompiledModel:
                     tensors.update(zip(segment.outputs, runner.run(arguments), strict=True))
                     continue
                 for index, array in zip(segment.inputs, arguments, strict=True):
-                    if array.shape != plan.scope.shape(index):
+                    tensor, shape = plan.subgraph.tensors[index], plan.scope.shape(index)
+                    if array.shape != shape or array.dtype != DTYPES[tensor.type]:
                         raise InterpreterError(
-                            f"LiteRT gave {plan.subgraph.tensors[index]} the shape {list(array.shape)}, "
-                            f"but the file declares {list(plan.scope.shape(index))}"
+                            f"LiteRT gave {tensor} as {array.dtype}{list(array.shape)}, "
+                            f"but the file declares {DTYPES[tensor.type]}{list(shape)}"
                         )
                 if observe:
                     observe(runner, arguments)

@@ -53,6 +53,9 @@ def plan_memory(blocks: Sequence[Block], max_buffer: int, share: bool = True) ->
 def _place(order: NDArray, sizes: NDArray, firsts: NDArray, lasts: NDArray, limit: int) -> Layout:
     starts = np.full(len(order), -1, np.int64)  # Buffer n covers the addresses from n × limit.
     buffer_sizes: list[int] = []
+    if len(order) and firsts.max() <= lasts.min() and sizes.sum() <= limit:  # As constants are: no gap opens.
+        starts[order] = sizes[order].cumsum() - sizes[order]
+        return Layout([int(sizes.sum())], [(0, int(start)) for start in starts])
     for i in order:
         rivals = np.flatnonzero((starts >= 0) & (firsts <= lasts[i]) & (lasts >= firsts[i]))
         rivals = rivals[np.argsort(starts[rivals])]
