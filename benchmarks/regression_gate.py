@@ -22,8 +22,8 @@ import numpy as np
 
 from tflgpu_core.tflite._builder import GraphBuilder
 from tflgpu_flows._host import usable_cores
-from tflgpu_flows._prefect import prefect_session
 from tflgpu_flows._store import Store
+from tflgpu_flows.serving._prefect import prefect_session
 
 TFLGPU = str(Path(sys.executable).with_name("tflgpu"))
 MODELS = {"tiny": (16, 8, 1), "small": (32, 32, 1), "medium": (48, 48, 2), "large": (96, 64, 3)}

@@ -15,9 +15,9 @@ import pandas as pd
 import psutil
 
 from models import ModelBuilder
-from tflgpu_flows._prefect import NO_TELEMETRY
 from tflgpu_flows._schemas import SCHEMAS
-from tflgpu_flows._server import temporary_server
+from tflgpu_flows.serving._prefect import NO_TELEMETRY
+from tflgpu_flows.serving._server import temporary_server
 
 CHECKOUT = Path(__file__).parents[2]
 PLANTED = str(Path(__file__).with_name("planted"))
@@ -93,6 +93,13 @@ def scaling_model():
     m = ModelBuilder()
     x = m.input((1, 16), name="x")
     return m.build(m.op("MUL", x, 1.25, shape=x.shape))
+
+
+def large_sum():
+    """Each of the terms is within fp16's range, and so is the result."""
+    m = ModelBuilder()
+    terms = m.op("ADD", m.op("ABS", m.op("MUL", m.input((16, 32)), 4e3)), 2100.0)
+    return m.build(m.op("MUL", m.op("SUM", terms, [1], shape=(16,)), 0.125))
 
 
 def wait_until(condition, seconds=240, pause=0.05):

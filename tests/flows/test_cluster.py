@@ -19,6 +19,7 @@ from commands import (
     TFLGPU,
     free_port,
     is_running,
+    large_sum,
     prefect_server,
     read_tables,
     scaling_model,
@@ -72,11 +73,13 @@ def hung_child(cluster, run):
 def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, api):
     workers = [cluster.add_worker(name, "--resources=GPU=1") for name in ("first", "second")]
     np.save(home / "x.npy", np.arange(16, dtype=np.float32).reshape(1, 16))
-    names = ["a", "hangs_once", "b", "wrong_kernel", "c"]
+    names = ["a", "hangs_once", "b", "c"]
     models = "".join(
         f'[[models]]\npath = "scale.tflite"\nname = "{name}"\ninput = "x.npy"\n' for name in names
     )
-    (home / "zoo.toml").write_text(models + '[[models]]\npath = "missing.tflite"')
+    (home / "sum.tflite").write_bytes(large_sum())
+    models += '[[models]]\npath = "sum.tflite"\n[[models]]\npath = "missing.tflite"'
+    (home / "zoo.toml").write_text(f'matrix.precisions = ["fp16"]\n{models}')
     command = TFLGPU, "run", "zoo.toml", f"--dask={cluster.address}", "--benchmark-seconds=0.02"
     with started(*command, home=home, PREFECT_API_URL=api) as run:
         hung = hung_child(cluster, run)
@@ -85,12 +88,12 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
         assert run.wait(600) == 1, (home / "log.txt").read_text()
     assert not is_running(hung)
     tables = read_tables(home / "results")
-    expected = dict.fromkeys(names, "passed") | {"wrong_kernel": "mismatch", "missing": "invalid"}
+    expected = dict.fromkeys(names, "passed") | {"sum": "mismatch", "missing": "invalid"}
     assert sorted(zip(tables.models.model, tables.models.status, strict=True)) == sorted(expected.items())
     assert sorted(tables.latency.model) == ["a", "b", "c", "hangs_once"]
     assert tables.runs.complete.tolist() == [True]
-    wrong = tables.models.set_index("model").loc["wrong_kernel"]
-    assert wrong.path == str(home / "scale.tflite") and (home / "results" / wrong.source_path).exists()
+    wrong = tables.models.set_index("model").loc["sum"]
+    assert wrong.path == str(home / "sum.tflite") and (home / "results" / wrong.source_path).exists()
     report = json.loads((home / "results" / wrong.diagnosis_path / "diagnosis.json").read_text())
     assert Path(report["reproducer"]) == home / "results" / wrong.reproducer_path
     assert Path(report["reproducer"]).exists()

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from adapter import adapter_or_skip
-from commands import PLANTED, read_tables, scaling_model, tflgpu
+from commands import PLANTED, large_sum, read_tables, scaling_model, tflgpu
 from models import ModelBuilder
 
 OVERFLOW = "../../overflow"
@@ -21,13 +21,6 @@ models = [
   {{ path = "scale.tflite", name = "peer_benchmark_crash" }},
 ]
 """
-
-
-def large_sum():
-    """Each of the terms is within fp16's range, and so is the result."""
-    m = ModelBuilder()
-    terms = m.op("ADD", m.op("ABS", m.op("MUL", m.input((16, 32)), 4e3)), 2100.0)
-    return m.build(m.op("MUL", m.op("SUM", terms, [1], shape=(16,)), 0.125))
 
 
 def large_exponential():

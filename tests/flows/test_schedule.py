@@ -14,6 +14,7 @@ import pytest
 
 from commands import TFLGPU, descendants_of, free_port, is_running, scaling_model, started, tflgpu, wait_until
 
+pytestmark = pytest.mark.slow
 MODEL = '[[models]]\npath = "scale.tflite"\n'
 
 
@@ -23,7 +24,7 @@ MODEL = '[[models]]\npath = "scale.tflite"\n'
         ("", "has no [schedule] table"),
         ('schedule.cron = "at two"', "is not a cron expression"),
         ('schedule = { cron = "0 2 * * *", timezone = "Mars/Olympus" }', "no time zone"),
-        ('schedule.cron = "0 2 * * *"\nmatrix.precisions = ["fp8"]', "zoo.toml: there is no precision"),
+        ('schedule.cron = "0 2 * * *"\nmatrix.precisions = ["fp8"]', "there is no precision"),
     ],
 )
 def test_a_mistake_stops_it_at_once(tmp_path, table, cause):
@@ -47,7 +48,6 @@ def webhook():
         server.shutdown()
 
 
-@pytest.mark.slow
 def test_it_fires_gates_takes_submissions_and_outlasts_its_server(tmp_path, device, webhook):
     (url, posts), port = webhook, free_port()
     api = httpx.Client(base_url=f"http://127.0.0.1:{port}/api", trust_env=False, timeout=60)
@@ -86,6 +86,8 @@ def test_it_fires_gates_takes_submissions_and_outlasts_its_server(tmp_path, devi
         assert "cpu_only" in posts[0]["text"]
         summaries = api.post("/artifacts/filter", json={}).json()
         assert any(each["key"] == "tflgpu-nights" and "Regressions" in each["data"] for each in summaries)
+        (tmp_path / "zoo.toml").write_text("[[")
+        until(lambda: "not valid TOML" in posts[-1]["text"])
         deployment = api.get("/deployments/name/tflgpu-nightly/nights").json()
         assert deployment["schedules"][0]["schedule"]["timezone"] == "Europe/Berlin"
         api.post(f"/deployments/{deployment['id']}/pause_deployment").raise_for_status()
@@ -116,7 +118,8 @@ def test_it_fires_gates_takes_submissions_and_outlasts_its_server(tmp_path, devi
     assert runs[runs.ad_hoc].seed.tolist() == [7]
     nights = runs[~runs.ad_hoc]
     assert not (nights.started_at < nights.finished_at.shift()).any()
-    assert "secret" not in (tmp_path / "log.txt").read_text() + "".join(runs.config_json)
+    log = (tmp_path / "log.txt").read_text()
+    assert "secret" not in log + "".join(runs.config_json) and "Traceback" not in log
 
 
 def sockets(process):

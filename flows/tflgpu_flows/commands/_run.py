@@ -22,13 +22,13 @@ from tflgpu_flows._options import (
 )
 
 if TYPE_CHECKING:
-    from tflgpu_flows._outcome import Outcome
     from tflgpu_flows._store import Store
+    from tflgpu_flows.runs._outcome import Outcome
 
 
-def _option(help: str, default: str, *names: str, **limits: Any) -> Any:
+def _option(help: str, default: str, **limits: Any) -> Any:
     """An option that a zoo file may set, and whose default is therefore only shown."""
-    return Option(*names, help=help, show_default=default, **limits)
+    return Option(help=f"{help}  [default: {default}]", **limits)
 
 
 def run(
@@ -75,7 +75,7 @@ def run(
 ) -> None:
     """Compile, validate and benchmark models, and store the results as Parquet."""
     from tflgpu_flows._progress import display
-    from tflgpu_flows._summary import print_summary
+    from tflgpu_flows.runs._summary import print_summary
 
     options = {
         "out": out,
@@ -112,13 +112,13 @@ def run(
 def _run(paths: list[Path], options: dict[str, Any], resume: bool) -> tuple["Outcome", "Store"]:
     from dataclasses import replace
 
-    from tflgpu_flows._config import resolve_config
-    from tflgpu_flows._outcome import judge_run
-    from tflgpu_flows._prefect import configure_prefect, prefect_session
     from tflgpu_flows._progress import announce
-    from tflgpu_flows._resume import find_resumable
-    from tflgpu_flows._run import prepare_run
     from tflgpu_flows._store import Store
+    from tflgpu_flows.runs._config import resolve_config
+    from tflgpu_flows.runs._outcome import judge_run
+    from tflgpu_flows.runs._resume import find_resumable
+    from tflgpu_flows.runs._run import prepare_run
+    from tflgpu_flows.serving._prefect import configure_prefect, prefect_session
 
     configure_prefect()
     config, earlier = find_resumable(paths, options) if resume else (resolve_config(paths, options), None)
@@ -131,6 +131,6 @@ def _run(paths: list[Path], options: dict[str, Any], resume: bool) -> tuple["Out
     if earlier:
         prepared = replace(prepared, id=earlier["run_id"], started_at=earlier["started_at"])
     with prefect_session():
-        from tflgpu_flows._flow import run_flow
+        from tflgpu_flows.runs._flow import run_flow
 
         return run_flow(prepared, earlier), prepared.store

@@ -15,11 +15,11 @@ def schedule(
     ] = None,
 ) -> None:
     """Serve the nightly run, and take models that are submitted through Prefect."""
-    from tflgpu_flows._prefect import configure_prefect
+    from tflgpu_flows.serving._prefect import configure_prefect
 
     configure_prefect()
     from tflgpu_flows._progress import display
-    from tflgpu_flows._schedule import serve_schedule
+    from tflgpu_flows.serving._schedule import serve_schedule
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with display(live=False), suppress(KeyboardInterrupt):

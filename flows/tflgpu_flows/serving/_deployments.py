@@ -9,32 +9,30 @@ from typing import Any, Literal
 
 from prefect import flow, get_client
 from prefect.runtime import flow_run
+from prefect.states import Failed, State
 
-from tflgpu_flows._config import RunConfig, resolve_config
-from tflgpu_flows._flow import RUN_FLOW, FindingError, conduct
 from tflgpu_flows._job import explain
-from tflgpu_flows._outcome import report_failure
-from tflgpu_flows._progress import display
-from tflgpu_flows._run import prepare_run
-from tflgpu_flows._summary import print_summary
+from tflgpu_flows._progress import announce, display
+from tflgpu_flows.runs._config import resolve_config
+from tflgpu_flows.runs._flow import RUN_FLOW, conduct, final_state
+from tflgpu_flows.runs._outcome import report_failure, webhook_of
+from tflgpu_flows.runs._run import prepare_run
+from tflgpu_flows.runs._summary import print_summary
+from tflgpu_flows.serving._prefect import configure_prefect
+
+# The address that the zoo file gave when it was first served, for a night on which it cannot be read.
+WEBHOOK_VARIABLE = "_TFLGPU_LAST_WEBHOOK"
 
 
 @flow(name="tflgpu-nightly", persist_result=False)
-def nightly(config: str, out: str) -> None:
+def nightly(config: str, out: str) -> State[None]:
     """Runs a zoo file, and fails if a model fails or something has got worse.
 
     Args:
         config: The zoo file, which is read anew for each run.
         out: The results folder.
     """
-    settings = resolve_config([Path(config)], {"out": out, "gated": True})
-    try:
-        _carry_out(settings)
-    except FindingError:
-        raise
-    except Exception as error:
-        report_failure(settings, explain(error))
-        raise
+    return _carry_out([config], {"out": out, "gated": True})
 
 
 @flow(name=RUN_FLOW, persist_result=False)
@@ -49,7 +47,7 @@ def ad_hoc(
     seed: int | None = None,
     benchmark_seconds: float | None = None,
     dask: str | None = None,
-) -> None:
+) -> State[None]:
     """Compiles, validates and benchmarks models. It raises no alarm.
 
     Args:
@@ -66,19 +64,28 @@ def ad_hoc(
     """
     options: dict[str, Any] = {"out": out, "profiles": profiles, "precisions": precisions, "devices": devices}
     options |= {"schedule": schedule, "peer": peer, "seed": seed, "benchmark_seconds": benchmark_seconds}
-    _carry_out(resolve_config(list(map(Path, paths)), options | {"dask": dask, "gated": False}))
+    return _carry_out(paths, options | {"dask": dask, "gated": False})
 
 
-def _carry_out(config: RunConfig) -> None:
+def _carry_out(paths: list[str], options: dict[str, Any]) -> State[None]:
+    configure_prefect()
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    config = None
     with display(live=False):
-        run = prepare_run(config)
-        with get_client(sync_client=True) as client:
-            client.set_flow_run_name(flow_run.id, f"{run.series} {run.id}")
-        outcome = conduct(run)
+        try:
+            run = prepare_run(config := resolve_config(list(map(Path, paths)), options))
+            with get_client(sync_client=True) as client:
+                client.set_flow_run_name(flow_run.id, f"{run.series} {run.id}")
+            outcome = conduct(run)
+        except Exception as error:
+            announce(f"The run could not finish: {explain(error)}")
+            if options["gated"]:
+                report_failure(
+                    webhook_of(config) if config else os.environ.get(WEBHOOK_VARIABLE), explain(error)
+                )
+            return Failed(message=explain(error))
     print_summary(outcome, run.store)
-    if outcome.finding:
-        raise FindingError(outcome.finding)
+    return final_state(outcome)
 
 
 def _end_with_parent(parent: int) -> None:

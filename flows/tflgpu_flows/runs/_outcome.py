@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from tflgpu_flows._config import RunConfig
 from tflgpu_flows._job import Row, explain
 from tflgpu_flows._progress import announce
 from tflgpu_flows._statuses import fails
@@ -14,6 +13,7 @@ from tflgpu_flows.regressions._changes import Comparison, Key
 from tflgpu_flows.regressions._compare import compare_runs
 from tflgpu_flows.regressions._formats import as_markdown, code_span
 from tflgpu_flows.regressions._webhook import notify, notify_failure
+from tflgpu_flows.runs._config import RunConfig
 
 _IDENTITY = list(Key._fields)
 _TIMES = ["median_ms", "cpu_median_ms", "median_over_cpu", "cpu_kernel_set"]
@@ -61,7 +61,7 @@ def publish(outcome: Outcome, store: Store, config: RunConfig) -> None:
 
     from tflgpu_flows.report._site import build_report
 
-    url = _webhook(config)
+    url = webhook_of(config)
     if url and outcome.comparison and (fault := notify(url, outcome.comparison)):
         announce(f"Nobody was told: {fault}")
     series = outcome.comparison.series if outcome.comparison else "ad-hoc"
@@ -76,13 +76,13 @@ def publish(outcome: Outcome, store: Store, config: RunConfig) -> None:
         announce(f"The dashboard was not refreshed: {explain(error)}")
 
 
-def report_failure(config: RunConfig, cause: str) -> None:
+def report_failure(url: str | None, cause: str) -> None:
     """Silence means that all is well, so a run that cannot finish must say so."""
-    if (url := _webhook(config)) and (fault := notify_failure(url, cause)):
+    if url and (fault := notify_failure(url, cause)):
         announce(f"Nobody was told: {fault}")
 
 
-def _webhook(config: RunConfig) -> str | None:
+def webhook_of(config: RunConfig) -> str | None:
     return os.path.expandvars(config.gate.webhook) if config.gated and config.gate.webhook else None
 
 

@@ -9,11 +9,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tflgpu_flows._job import PEERS, Row
-from tflgpu_flows._outcome import Outcome
 from tflgpu_flows._progress import printable
 from tflgpu_flows._statuses import FAILING_STATUSES
 from tflgpu_flows._store import Store
 from tflgpu_flows.regressions._formats import as_table
+from tflgpu_flows.runs._outcome import Outcome
 
 _LOG_WIDTH = 200  # A log or a pipe has no width of its own.
 

@@ -14,14 +14,14 @@ from prefect.settings import get_current_settings
 from prefect_dask import DaskTaskRunner
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._fleet import Fleet
 from tflgpu_flows._job import Job, explain
 from tflgpu_flows._pipeline import check_model
 from tflgpu_flows._progress import announce
 from tflgpu_flows._record import Result
-from tflgpu_flows._remote import work_remotely
-from tflgpu_flows._run import Run
-from tflgpu_flows._tasks import task_for
+from tflgpu_flows.cluster._fleet import Fleet
+from tflgpu_flows.cluster._remote import work_remotely
+from tflgpu_flows.runs._run import Run
+from tflgpu_flows.runs._tasks import task_for
 
 _TASKS_PER_WORKER = 2  # Each holds its model's bytes, here and in the scheduler.
 _MUSTER_SECONDS = 2

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from tflgpu_core._errors import UsageError
 from tflgpu_flows._job import explain
-from tflgpu_flows._server import temporary_server
+from tflgpu_flows.serving._server import temporary_server
 
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",

@@ -14,18 +14,18 @@ from tflgpu_core.planning._options import check_op_name
 from tflgpu_core.runtime._interpreter import kernel_sets_of
 from tflgpu_core.tflite._model import Model
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_flows._config import RunConfig
 from tflgpu_flows._extras import require_extra
-from tflgpu_flows._fingerprint import Fingerprints
 from tflgpu_flows._job import Entry, Job, Row
 from tflgpu_flows._progress import announce
 from tflgpu_flows._schemas import FORMAT_VERSION
-from tflgpu_flows._series import series_of
-from tflgpu_flows._site import Site, distinct, survey
 from tflgpu_flows._store import Store, storable
 from tflgpu_flows._zoo import Zoo, load_zoo
 from tflgpu_flows.regressions._changes import Key
 from tflgpu_flows.regressions._latency import LatencyLimit, latency_limits
+from tflgpu_flows.runs._config import RunConfig
+from tflgpu_flows.runs._fingerprint import Fingerprints
+from tflgpu_flows.runs._series import series_of
+from tflgpu_flows.runs._site import Site, distinct, survey
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def prepare_run(config: RunConfig) -> Run:
 
 def _find_sites(config: RunConfig) -> list[Site]:
     if config.dask:
-        from tflgpu_flows._fleet import find_sites
+        from tflgpu_flows.cluster._fleet import find_sites
 
         return find_sites(config)
     return [survey(selector, config.reference, bool(config.peer)) for selector in config.selectors]

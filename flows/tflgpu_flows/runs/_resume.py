@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._config import LOGISTICS, RunConfig, resolve_config, stored_options
 from tflgpu_flows._job import Job, Row
 from tflgpu_flows._locks import is_claimed
 from tflgpu_flows._record import Result
 from tflgpu_flows._schemas import SCHEMAS
 from tflgpu_flows._store import Store
+from tflgpu_flows.runs._config import LOGISTICS, RunConfig, resolve_config, stored_options
 
 
 def find_resumable(paths: Sequence[Path], options: Mapping[str, Any]) -> tuple[RunConfig, Row | None]:

@@ -5,25 +5,23 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime
 
 from prefect import flow
+from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
+from prefect.states import Completed, Failed, State
 
-from tflgpu_flows._carry import carry_forward
 from tflgpu_flows._job import Job, Row
 from tflgpu_flows._locks import claim
-from tflgpu_flows._outcome import Outcome, judge_run, publish
 from tflgpu_flows._places import scratch_folder
 from tflgpu_flows._progress import announce, show_count
 from tflgpu_flows._record import Result
-from tflgpu_flows._resume import take_up
-from tflgpu_flows._run import Run
 from tflgpu_flows._statuses import fails
-from tflgpu_flows._threads import work_here
+from tflgpu_flows.runs._carry import carry_forward
+from tflgpu_flows.runs._outcome import Outcome, judge_run, publish
+from tflgpu_flows.runs._resume import take_up
+from tflgpu_flows.runs._run import Run
+from tflgpu_flows.runs._threads import work_here
 
 RUN_FLOW = "tflgpu-run"
-
-
-class FindingError(Exception):
-    """Gives the flow run a failed state."""
 
 
 def run_flow(run: Run, stopped: Row | None) -> Outcome:
@@ -31,14 +29,17 @@ def run_flow(run: Run, stopped: Row | None) -> Outcome:
     outcomes = []
 
     @flow(name=RUN_FLOW, flow_run_name=run.id, persist_result=False)
-    def run_zoo() -> None:
+    def run_zoo() -> State[None]:
         outcomes.append(conduct(run, stopped))
-        if finding := outcomes[0].finding:
-            raise FindingError(finding)
+        return final_state(outcomes[0])
 
-    with suppress(FindingError):
+    with suppress(FailedRun):
         run_zoo()
     return outcomes[0]
+
+
+def final_state(outcome: Outcome) -> State[None]:
+    return Failed(message=outcome.finding) if outcome.finding else Completed(message=outcome.counts)
 
 
 def conduct(run: Run, stopped: Row | None = None) -> Outcome:
@@ -82,7 +83,7 @@ def _do_jobs(run: Run, row: Row, resumed: bool) -> None:
 
 def _work(run: Run, left: Sequence[Job | Result]) -> Generator[Result, None, None]:
     if run.config.dask:
-        from tflgpu_flows._cluster import work_on_cluster
+        from tflgpu_flows.cluster._coordinator import work_on_cluster
 
         yield from work_on_cluster(run, left)
     else:

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from tflgpu_flows._config import RunConfig
+from tflgpu_flows.runs._config import RunConfig
 
 
 def series_of(config: RunConfig, zoo_name: str | None) -> str:

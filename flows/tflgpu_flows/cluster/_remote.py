@@ -20,10 +20,10 @@ from tflgpu_flows._job import Job, explain
 from tflgpu_flows._pipeline import check_model
 from tflgpu_flows._places import scratch_folder
 from tflgpu_flows._record import Result
-from tflgpu_flows._site import Site, survey
 from tflgpu_flows._store import Store
 from tflgpu_flows._worker import Cancellation
 from tflgpu_flows.regressions._latency import LatencyLimit
+from tflgpu_flows.runs._site import Site, survey
 
 _offered: dict[str, Device] = {}  # By resource. Each machine numbers its devices its own way.
 

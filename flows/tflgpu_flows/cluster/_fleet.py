@@ -8,12 +8,12 @@ from typing import Any
 from distributed import Client
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._config import RunConfig
 from tflgpu_flows._host import code_sha256
 from tflgpu_flows._job import explain
 from tflgpu_flows._progress import announce
-from tflgpu_flows._remote import enlist, offer, resource_of
-from tflgpu_flows._site import Site
+from tflgpu_flows.cluster._remote import enlist, offer, resource_of
+from tflgpu_flows.runs._config import RunConfig
+from tflgpu_flows.runs._site import Site
 
 _CONNECT_SECONDS = 20
 _DECLARED = "GPU"  # The resource by which clusters commonly share their cards.

@@ -1,5 +1,6 @@
 """Serves a zoo file's nightly run and the ad-hoc flow as Prefect deployments."""
 
+import os
 import re
 import socket
 from pathlib import Path
@@ -13,15 +14,16 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._config import resolve_config
-from tflgpu_flows._deployments import ad_hoc, nightly
 from tflgpu_flows._files import local_path
-from tflgpu_flows._prefect import prefect_session
 from tflgpu_flows._progress import announce
-from tflgpu_flows._run import prepare_run
-from tflgpu_flows._server import supervised_server
 from tflgpu_flows._settings import Timetable
 from tflgpu_flows._zoo_file import read_zoo_file
+from tflgpu_flows.runs._config import resolve_config
+from tflgpu_flows.runs._outcome import webhook_of
+from tflgpu_flows.runs._run import prepare_run
+from tflgpu_flows.serving._deployments import WEBHOOK_VARIABLE, ad_hoc, nightly
+from tflgpu_flows.serving._prefect import prefect_session
+from tflgpu_flows.serving._server import supervised_server
 
 
 def serve_schedule(path: Path, out: str | None) -> None:
@@ -33,6 +35,7 @@ def serve_schedule(path: Path, out: str | None) -> None:
         raise UsageError(f'{path} has no [schedule] table; add one with, say, cron = "0 2 * * *"')
     cron, port = _cron(path, timetable), timetable.port
     run = prepare_run(config)
+    os.environ[WEBHOOK_VARIABLE] = webhook_of(config) or ""
     folder = local_path(config.out)
     out = str(folder.absolute()) if folder else config.out
     name = re.sub(r"[^\w.+ -]", "-", run.series)  # Prefect refuses some signs in a name.

@@ -13,9 +13,9 @@ from tflgpu_flows._job import Job
 from tflgpu_flows._pipeline import check_model
 from tflgpu_flows._progress import announce
 from tflgpu_flows._record import Result
-from tflgpu_flows._run import Run
-from tflgpu_flows._tasks import task_for
 from tflgpu_flows._worker import Cancellation
+from tflgpu_flows.runs._run import Run
+from tflgpu_flows.runs._tasks import task_for
 
 # A benchmark idles every other job, so benchmarks wait until a batch is checked. The size bounds how many
 # driver caches lie on disk meanwhile.

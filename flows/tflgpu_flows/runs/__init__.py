@@ -1,0 +1,1 @@
+"""A run over a zoo: its options, its flow and its outcome."""

@@ -1,0 +1,1 @@
+"""Prefect's server, and the deployments that are served on it."""
