@@ -1,9 +1,14 @@
 import json
+import os
+import pty
+import shutil
 import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from commands import tflgpu
+from commands import TFLGPU, environment, tflgpu
 
 
 @pytest.fixture
@@ -22,7 +27,7 @@ def test_inspect_prints_only_json(home):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "says"), [(["--help"], "devices"), (["inspect", "m.tflite"], "1 of 2 ops")]
+    ("arguments", "says"), [(["--help"], "Examples:"), (["inspect", "m.tflite"], "1 of 2 ops")]
 )
 def test_quick_commands_load_nothing_heavy(home, arguments, says):
     done = tflgpu(*arguments, home=home, PYTHONPROFILEIMPORTTIME="1")
@@ -49,6 +54,8 @@ def test_devices_says_which_work(home, device):
         ("run m.tflite --timeout=inf", "finite"),
         ("run m.tflite --device=99", "no OpenCL device matches"),
         ("run m.tflite --out=m.tflite", "cannot keep results"),
+        ("run --out=m.tflite/below", "cannot keep results"),
+        ("run m.tflite --out=nowhere://at/all", "cannot use the address"),
         ("run absent.toml", "cannot read the zoo file"),
     ],
 )
@@ -58,6 +65,23 @@ def test_an_unusable_call_exits_with_2_and_one_line(home, arguments, cause):
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in line
     assert not (home / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("terminal", "settings", "coloured"),
+    [(True, {}, True), (True, {"NO_COLOR": "1"}, False), (False, {}, False)],
+)
+def test_colour_is_only_for_a_terminal_that_wants_it(tmp_path, terminal, settings, coloured):
+    stored = shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "results")
+    plain = {name: value for name, value in environment(tmp_path).items() if "COLOR" not in name}
+    ours, theirs = pty.openpty() if terminal else os.pipe()
+    command = [TFLGPU, "run", "--resume", f"--out={stored}"]
+    (tmp_path / "zoo.toml").write_text('[[models]]\npath = "scale.tflite"')
+    subprocess.run(command, stdout=theirs, cwd=tmp_path, env=plain | {"TERM": "xterm"} | settings, check=True)
+    said = os.read(ours, 1 << 16).decode()
+    os.close(ours), os.close(theirs)
+    assert "1 passed" in said and ("\x1b[32m" in said) == coloured
+    assert terminal or "\x1b" not in said
 
 
 def test_a_prefect_server_that_is_down_is_named(home):

@@ -1,7 +1,9 @@
 """The results folder, and the page that describes it. `python tests/flows/test_tables.py` renews the page."""
 
+import shutil
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pyarrow as pa
@@ -12,6 +14,8 @@ from tflgpu_core._errors import UsageError
 from tflgpu_flows._schemas import KEY, SCHEMAS, VERSION_KEY
 from tflgpu_flows._statuses import FAILING_STATUSES, STATUSES
 from tflgpu_flows._store import Store
+from tflgpu_flows.regressions._compare import compare_runs
+from tflgpu_flows.report._site import build_report
 
 PAGE = Path(__file__).parents[2] / "docs" / "tables.md"
 MARK = "<!-- Generated from the schemas by tests/flows/test_tables.py. -->\n"
@@ -110,12 +114,55 @@ def test_a_folder_of_the_first_release_reads_whole_after_a_new_run(tmp_path, tab
     assert (first, second) == (set(old.names), set(new.names))
 
 
+def test_a_stored_folder_of_version_1_opens_whole_in_every_reader(tmp_path):
+    store = Store(shutil.copytree(Path(__file__).with_name("version_1"), tmp_path / "results"))
+    before = {table: pd.read_parquet(store.folder / table) for table in SCHEMAS}
+    (run_id,) = before["runs"].run_id
+    assert (compare_runs(store).head, compare_runs(store).tripped) == (run_id, False)
+    assert run_id in Path(build_report(store)).read_text()
+    store.prepare()
+    store.compact(run_id)
+    for table, rows in before.items():
+        assert len(rows) and pd.read_parquet(store.folder / table)[rows.columns].equals(rows)
+        assert store.read(table, columns=list(rows.columns)).to_pandas().equals(rows)
+
+
+@pytest.mark.parametrize("step", ["remove", "rename"])
+def test_a_compaction_that_was_cut_short_hides_nothing_from_us_and_the_next_run_ends_it(store, step):
+    run_id = "20260101T000000Z-abcdef"
+    for number in range(300):
+        store.write("ops", f"{run_id}-{number:06}", [{"run_id": run_id, "op_index": number}])
+    done = getattr(store._files, step)
+
+    def die_at_ops(first, *rest):
+        names = [first] if rest else list(first)
+        if names and names[0].startswith("ops/"):
+            if not rest:
+                done(names[:100])
+            raise KeyboardInterrupt
+
+    with mock.patch.object(store._files, step, die_at_ops), pytest.raises(KeyboardInterrupt):
+        store.compact(run_id)
+    assert pd.read_parquet(store.folder / "ops").op_index.is_unique
+    assert store.read("ops")["op_index"].to_pylist() == list(range(300))
+    Store(store.folder).prepare()
+    assert store.list_files("ops") == ["0-schema.parquet", f"{run_id}.parquet"]
+    assert pd.read_parquet(store.folder / "ops").op_index.tolist() == list(range(300))
+
+
+def test_a_damaged_file_is_named(store):
+    store.write_file("models/20260101T000000Z-abcdef.parquet", b"PAR1")
+    with pytest.raises(UsageError, match=r"abcdef\.parquet is damaged"):
+        store.read("models")
+
+
 def test_a_folder_of_another_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
         later.setitem(SCHEMAS, "runs", SCHEMAS["runs"].with_metadata({VERSION_KEY: "2"}))
         Store(tmp_path).prepare()
-    with pytest.raises(UsageError, match="format 2"):
-        Store(tmp_path).prepare()
+    for use in (Store.prepare, compare_runs, build_report):
+        with pytest.raises(UsageError, match=r"format 2.*upgrade tflgpu"):
+            use(Store(tmp_path))
 
 
 def test_a_misspelt_column_is_not_dropped_silently(store):

@@ -4,10 +4,10 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
-from prefect import flow
+from prefect import State, flow
 from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 
 from tflgpu_flows._job import Job, Row
 from tflgpu_flows._locks import claim

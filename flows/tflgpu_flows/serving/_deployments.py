@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
-from prefect import flow, get_client
+from prefect import State, flow, get_client
 from prefect.runtime import flow_run
-from prefect.states import Failed, State
+from prefect.states import Failed
 
 from tflgpu_flows._job import explain
 from tflgpu_flows._progress import announce, display

@@ -56,7 +56,7 @@ def serve_schedule(path: Path, out: str | None) -> None:
         serve(*deployments, print_starting_message=False)
 
 
-def _deploy(flow: Flow[..., None], name: str, parameters: dict[str, Any], **options: Any) -> RunnerDeployment:
+def _deploy(flow: Flow[..., Any], name: str, parameters: dict[str, Any], **options: Any) -> RunnerDeployment:
     options |= {"parameters": parameters, "paused": False, "entrypoint_type": EntrypointType.MODULE_PATH}
     return RunnerDeployment.from_flow(flow, name, **options)
 
