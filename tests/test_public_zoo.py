@@ -12,7 +12,7 @@ import pytest
 from judging import verdicts
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_flows._zoo import load_zoo, starter_zoo
+from tflgpu_flows.zoo._load import load_zoo, starter_zoo
 
 ZOO = os.environ.get("TFLGPU_TEST_ZOO")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ZOO, reason="TFLGPU_TEST_ZOO is not set")]

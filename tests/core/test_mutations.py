@@ -14,7 +14,7 @@ from models import ModelBuilder
 from ops.recurrent_models import Lstm, Rnn, Svdf
 from tflgpu_core.diagnosis._diagnose import diagnose
 from tflgpu_core.runtime._compiled import CompiledModel
-from tflgpu_flows._zoo import load_zoo
+from tflgpu_flows.zoo._load import load_zoo
 
 
 def built(function):

@@ -11,8 +11,8 @@ from tflgpu_core.tflite._synthetic import recurrent_model
 from tflgpu_core.validation._input_spec import InputSpec
 from tflgpu_core.validation._tolerances import ToleranceOverride
 from tflgpu_flows._job import Entry
-from tflgpu_flows._zoo import load_zoo, starter_zoo
-from tflgpu_flows._zoo_file import read_zoo_file
+from tflgpu_flows.zoo._file import read_zoo_file
+from tflgpu_flows.zoo._load import load_zoo, starter_zoo
 from zoos import A, B, load, outcomes, sha, table, write
 
 MODEL = '[[models]]\npath = "a.tflite"\n'

@@ -9,11 +9,11 @@ from typer import Typer
 from typer.testing import CliRunner
 
 from tflgpu_core._errors import InvalidModelError, UsageError
-from tflgpu_flows._zoo import load_zoo
 from tflgpu_flows.commands._diagnose import _pick_entry
 from tflgpu_flows.commands._inspect import inspect
-from tflgpu_flows.sources import _archives
-from tflgpu_flows.sources._single import one_model
+from tflgpu_flows.zoo import _archives
+from tflgpu_flows.zoo._load import load_zoo
+from tflgpu_flows.zoo._single import one_model
 from zoos import A, B, load, model, outcomes, sha, table, tarred, write, zipped
 
 FILES = {"./a.tflite": A, "sub/B.TFLITE": B, "labels.txt": b"cat", "__MACOSX/._a.tflite": b""}

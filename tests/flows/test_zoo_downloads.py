@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._zoo import load_zoo
-from tflgpu_flows.sources import _http
+from tflgpu_flows.zoo import _http
+from tflgpu_flows.zoo._load import load_zoo
 from zoos import A, B, load, model, outcomes, serving, sha, table, tarred, write, zipped
 
 COMMIT = "c0" * 20

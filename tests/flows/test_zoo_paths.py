@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._zoo import load_zoo
+from tflgpu_flows.zoo._load import load_zoo
 from zoos import A, B, load, outcomes, table, write
 
 
@@ -75,7 +75,7 @@ def test_a_missing_file_names_the_key_and_the_likely_fix(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, file names do not follow the locale")
 def test_a_name_that_the_locale_cannot_spell_is_explained(tmp_path):
     write(tmp_path, {"zoo.toml": table(path="é.tflite")})
-    code = "from tflgpu_flows._zoo import Path, load_zoo; load_zoo([Path('zoo.toml')])"
+    code = "from tflgpu_flows.zoo._load import Path, load_zoo; load_zoo([Path('zoo.toml')])"
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=ascii_only, capture_output=True)
     assert b"models[0].path: this locale cannot spell" in done.stderr.splitlines()[-1]

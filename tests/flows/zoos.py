@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from tflgpu_flows._zoo import load_zoo
+from tflgpu_flows.zoo._load import load_zoo
 
 
 def model(text):

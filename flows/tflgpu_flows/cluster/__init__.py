@@ -1,1 +1,3 @@
-"""Runs on a Dask cluster."""
+"""Runs on a Dask cluster. Private."""
+
+__all__: list[str] = []

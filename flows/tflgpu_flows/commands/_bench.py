@@ -60,7 +60,7 @@ def bench(
     from tflgpu_flows._bench_sides import Setup
     from tflgpu_flows._bench_text import heading_text, means_text, model_text
     from tflgpu_flows._host import usable_cores
-    from tflgpu_flows.sources._single import one_model
+    from tflgpu_flows.zoo._single import one_model
 
     check_choice("profile", profile, PROFILES)
     check_build_options(precision, schedule)

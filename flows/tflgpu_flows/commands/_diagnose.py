@@ -110,8 +110,8 @@ def diagnose(
 def _pick_entry(path: Path, name: str | None, signature: str | None) -> "Entry":
     from tflgpu_core._errors import UsageError
     from tflgpu_flows._job import Entry
-    from tflgpu_flows._zoo import load_zoo
-    from tflgpu_flows.sources._single import one_model
+    from tflgpu_flows.zoo._load import load_zoo
+    from tflgpu_flows.zoo._single import one_model
 
     stem, path = one_model(path)
     if not path.is_file():

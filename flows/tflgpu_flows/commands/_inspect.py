@@ -33,7 +33,7 @@ def inspect(
     from tflgpu_core.planning._plan import make_plan
     from tflgpu_core.tflite._reader import read_model
     from tflgpu_flows._inspect import coverage_json, coverage_text
-    from tflgpu_flows.sources._single import one_model
+    from tflgpu_flows.zoo._single import one_model
 
     plan = make_plan(
         read_model(one_model(model)[1]),

@@ -1,1 +1,3 @@
-"""A run over a zoo: its options, its flow and its outcome."""
+"""A run over a zoo: its options, its flow and its outcome. Private."""
+
+__all__: list[str] = []

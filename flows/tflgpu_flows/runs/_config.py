@@ -16,8 +16,8 @@ from tflgpu_flows._files import local_path
 from tflgpu_flows._host import usable_cores
 from tflgpu_flows._job import PEERS
 from tflgpu_flows._settings import Choice
-from tflgpu_flows._zoo_file import read_zoo_file
 from tflgpu_flows.regressions._settings import GateSettings
+from tflgpu_flows.zoo._file import read_zoo_file
 
 # These say where and how a run is carried out, and have no bearing on its rows.
 LOGISTICS = frozenset({"out", "jobs", "dask", "model_folder", "gated", "gate"})

@@ -19,13 +19,13 @@ from tflgpu_flows._job import Entry, Job, Row
 from tflgpu_flows._progress import announce
 from tflgpu_flows._schemas import FORMAT_VERSION
 from tflgpu_flows._store import Store, storable
-from tflgpu_flows._zoo import Zoo, load_zoo
 from tflgpu_flows.regressions._changes import Key
 from tflgpu_flows.regressions._latency import LatencyLimit, latency_limits
 from tflgpu_flows.runs._config import RunConfig
 from tflgpu_flows.runs._fingerprint import Fingerprints
 from tflgpu_flows.runs._series import series_of
 from tflgpu_flows.runs._site import Site, distinct, survey
+from tflgpu_flows.zoo._load import Zoo, load_zoo
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,3 @@
-"""Prefect's server, and the deployments that are served on it."""
+"""Prefect's server, and the deployments that are served on it. Private."""
+
+__all__: list[str] = []

@@ -17,13 +17,13 @@ from tflgpu_core._errors import UsageError
 from tflgpu_flows._files import local_path
 from tflgpu_flows._progress import announce
 from tflgpu_flows._settings import Timetable
-from tflgpu_flows._zoo_file import read_zoo_file
 from tflgpu_flows.runs._config import resolve_config
 from tflgpu_flows.runs._outcome import webhook_of
 from tflgpu_flows.runs._run import prepare_run
 from tflgpu_flows.serving._deployments import WEBHOOK_VARIABLE, ad_hoc, nightly
 from tflgpu_flows.serving._prefect import prefect_session
 from tflgpu_flows.serving._server import supervised_server
+from tflgpu_flows.zoo._file import read_zoo_file
 
 
 def serve_schedule(path: Path, out: str | None) -> None:

@@ -13,10 +13,10 @@ from tflgpu_core._limits import Limits
 from tflgpu_core.validation._input_spec import InputSpec
 from tflgpu_core.validation._tolerances import ToleranceOverride
 from tflgpu_flows._job import Entry
-from tflgpu_flows._zoo_file import ZooFile, ZooInput, ZooModel, read_zoo_file
-from tflgpu_flows.sources._fetch import Source
-from tflgpu_flows.sources._paths import Finder, models_in
-from tflgpu_flows.sources._spelling import is_pattern, split_member, stem, without_suffixes
+from tflgpu_flows.zoo._fetch import Source
+from tflgpu_flows.zoo._file import ZooFile, ZooInput, ZooModel, read_zoo_file
+from tflgpu_flows.zoo._paths import Finder, models_in
+from tflgpu_flows.zoo._spelling import is_pattern, split_member, stem, without_suffixes
 
 _DEEPEST_INCLUDE = 50
 

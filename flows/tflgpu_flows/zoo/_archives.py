@@ -15,8 +15,8 @@ from typing import IO
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_core._limits import Limits
 from tflgpu_flows._faults import suggest
-from tflgpu_flows.sources._cache import CHUNK_BYTES, Blob, Cache, is_model, starts_a_model
-from tflgpu_flows.sources._spelling import fold, matches, names_a_model, names_an_archive
+from tflgpu_flows.zoo._cache import CHUNK_BYTES, Blob, Cache, is_model, starts_a_model
+from tflgpu_flows.zoo._spelling import fold, matches, names_a_model, names_an_archive
 
 FREE_BYTES = 64 << 20  # Up to here, no ratio of compression is suspect.
 _DEEPEST = 4

@@ -11,20 +11,20 @@ from tflgpu_core._errors import InvalidModelError
 from tflgpu_core._limits import Limits
 from tflgpu_core.tflite._synthetic import recurrent_model
 from tflgpu_flows._faults import suggest
-from tflgpu_flows._zoo_file import HubFiles, Synthetic, Wheel
-from tflgpu_flows.sources._archives import Archive
-from tflgpu_flows.sources._cache import Blob, Cache, hash_of, is_model
-from tflgpu_flows.sources._errors import FetchError
-from tflgpu_flows.sources._http import Downloader, public
-from tflgpu_flows.sources._hub import Hub
-from tflgpu_flows.sources._spelling import (
+from tflgpu_flows.zoo._archives import Archive
+from tflgpu_flows.zoo._cache import Blob, Cache, hash_of, is_model
+from tflgpu_flows.zoo._errors import FetchError
+from tflgpu_flows.zoo._file import HubFiles, Synthetic, Wheel
+from tflgpu_flows.zoo._http import Downloader, public
+from tflgpu_flows.zoo._hub import Hub
+from tflgpu_flows.zoo._spelling import (
     is_pattern,
     matches,
     names_a_model,
     names_an_archive,
     without_suffixes,
 )
-from tflgpu_flows.sources._wheels import download_wheel
+from tflgpu_flows.zoo._wheels import download_wheel
 
 _FAILURES = (FetchError, InvalidModelError, OSError)
 _NOWHERE = Path("/nonexistent")

@@ -10,7 +10,7 @@ from pathlib import Path
 from tflgpu_core._errors import UsageError
 from tflgpu_flows._faults import closest
 from tflgpu_flows._progress import announce
-from tflgpu_flows.sources._spelling import fold, names_a_model
+from tflgpu_flows.zoo._spelling import fold, names_a_model
 
 _MOST_TO_COMPARE = 200
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from tflgpu_flows._progress import announce
-from tflgpu_flows._zoo_file import Wheel
-from tflgpu_flows.sources._errors import FetchError
+from tflgpu_flows.zoo._errors import FetchError
+from tflgpu_flows.zoo._file import Wheel
 
 
 def download_wheel(wheel: Wheel, folder: Path) -> Path:

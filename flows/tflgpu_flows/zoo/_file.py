@@ -28,7 +28,7 @@ from tflgpu_flows._faults import list_faults, suggest
 from tflgpu_flows._settings import Choice, Matrix, RunDefaults, Table, Text, Timetable
 from tflgpu_flows._statuses import STATUSES
 from tflgpu_flows.regressions._settings import GateSettings
-from tflgpu_flows.sources._spelling import is_pattern
+from tflgpu_flows.zoo._spelling import is_pattern
 
 _BACKSLASH_ADVICE = "a backslash in double quotes starts an escape, so write / or use 'single quotes'"
 _SOURCES = ("path", "url", "huggingface", "synthetic")

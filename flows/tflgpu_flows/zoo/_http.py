@@ -13,8 +13,8 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_aft
 from tflgpu_core._errors import InvalidModelError
 from tflgpu_flows._job import explain
 from tflgpu_flows._progress import announce
-from tflgpu_flows.sources._cache import Blob, Cache
-from tflgpu_flows.sources._errors import FetchError
+from tflgpu_flows.zoo._cache import Blob, Cache
+from tflgpu_flows.zoo._errors import FetchError
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 1.0

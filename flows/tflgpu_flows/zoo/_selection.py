@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tflgpu_core._errors import UsageError
 from tflgpu_flows._faults import suggest
 from tflgpu_flows._job import Entry
-from tflgpu_flows.sources._spelling import fold, matches
+from tflgpu_flows.zoo._spelling import fold, matches
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from tflgpu_core.tflite._reader import peek_signatures, read_model
 from tflgpu_core.validation._inputs import check_specs
 from tflgpu_core.validation._verdict import tolerances_for
 from tflgpu_flows._job import Entry
-from tflgpu_flows._zoo_file import Synthetic, read_zoo_file
-from tflgpu_flows.sources._fetch import Fetcher
-from tflgpu_flows.sources._listing import Request, blaming, list_path, list_zoo
-from tflgpu_flows.sources._paths import locate
-from tflgpu_flows.sources._selection import Selection
+from tflgpu_flows.zoo._fetch import Fetcher
+from tflgpu_flows.zoo._file import Synthetic, read_zoo_file
+from tflgpu_flows.zoo._listing import Request, blaming, list_path, list_zoo
+from tflgpu_flows.zoo._paths import locate
+from tflgpu_flows.zoo._selection import Selection
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Zoo:
 
 
 def starter_zoo() -> Path:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     in_wheel, in_checkout = package / "configs", package.parent.parent / "configs"
     return (in_wheel if in_wheel.is_dir() else in_checkout) / "starter.toml"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tflgpu_core._errors import InvalidModelError, UsageError
 from tflgpu_core._limits import Limits
-from tflgpu_flows.sources._spelling import names_an_archive, split_member, stem, without_suffixes
+from tflgpu_flows.zoo._spelling import names_an_archive, split_member, stem, without_suffixes
 
 
 def one_model(argument: Path) -> tuple[str, Path]:
@@ -15,7 +15,7 @@ def one_model(argument: Path) -> tuple[str, Path]:
         return path.stem, path
     # Imported late, so that a plain model does not wait for them.
     from tflgpu_flows._faults import some
-    from tflgpu_flows.sources._fetch import Fetcher, Source
+    from tflgpu_flows.zoo._fetch import Fetcher, Source
 
     with ExitStack() as stack:
         first, *others = found = Fetcher(stack).fetch(Source(path, member), Limits())

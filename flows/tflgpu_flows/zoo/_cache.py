@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tflgpu_flows._places import cache_folder, scratch_folder
-from tflgpu_flows.sources._paths import walk
+from tflgpu_flows.zoo._paths import walk
 
 CHUNK_BYTES = 1 << 20
 

@@ -1,1 +1,0 @@
-"""Where models come from: files, folders, archives, URLs, wheels and Hugging Face."""

@@ -1,0 +1,3 @@
+"""From paths and zoo files to models on disk: folders, archives, URLs, wheels and Hugging Face. Private."""
+
+__all__: list[str] = []
