@@ -12,6 +12,7 @@ from tflgpu_core._errors import TflgpuError
 from tflgpu_core.runtime._cache import default_tuning_folder
 from tflgpu_core.validation._reference import Reference
 from tflgpu_flows._diagnosis import diagnose_job
+from tflgpu_flows._hashing import file_sha256
 from tflgpu_flows._job import Job, JobEndedError, Row, explain
 from tflgpu_flows._peer import check_peer
 from tflgpu_flows._places import caches_in
@@ -20,7 +21,6 @@ from tflgpu_flows._references import collect_references
 from tflgpu_flows._stages import Stages
 from tflgpu_flows._store import Store
 from tflgpu_flows._worker import Worker
-from tflgpu_flows.runs._fingerprint import file_sha256
 
 _LEAST_FREE_BYTES = 8 << 20
 

@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 from rich.text import Text
 
 from tflgpu_flows._job import Job
+from tflgpu_flows._text import plain
 
 
 class _Display:
@@ -44,7 +45,7 @@ def display(live: bool = True) -> Iterator[None]:
 
 def printable(text: str, style: str = "") -> Text:
     """Names and messages come from files: they are not markup, and may not even be UTF-8."""
-    return Text("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text), style)
+    return Text(plain(text), style)
 
 
 def announce(text: str) -> None:
@@ -64,5 +65,5 @@ def show_stage(job: Job, stage: str | None) -> None:
         if job.number in shown.active:
             shown.progress.remove_task(shown.active.pop(job.number))
         if stage:
-            text = printable(f"{job.label}: {stage}").plain
+            text = plain(f"{job.label}: {stage}")
             shown.active[job.number] = shown.progress.add_task(text, total=None)

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from tflgpu_flows._options import FINDING, AsJson, split
+from tflgpu_flows._text import plain
 
 if TYPE_CHECKING:
     from tflgpu_flows._store import Store
@@ -70,7 +71,7 @@ def diff(
     elif unpin and (pinned := pinned_run(read_decisions(store, comparison.series))):
         record_decision(store, "unpin", comparison.series, pinned)
     elif unpin:
-        typer.echo(_formats.plain(f"The series {comparison.series} has no pin."), err=True)
+        typer.echo(plain(f"The series {comparison.series} has no pin."), err=True)
     if accept or unpin:
         comparison = compare_runs(store, head=comparison.head)
 

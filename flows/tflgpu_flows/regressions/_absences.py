@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows._key import Key
+from tflgpu_flows.regressions._changes import Finding
 from tflgpu_flows.regressions._history import History
 from tflgpu_flows.regressions._runs import device_request
 

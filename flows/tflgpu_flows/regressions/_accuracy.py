@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows._key import Key
+from tflgpu_flows.regressions._changes import Finding
 from tflgpu_flows.regressions._history import History, tuples
 from tflgpu_flows.regressions._settings import GateSettings
 

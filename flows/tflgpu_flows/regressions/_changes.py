@@ -3,18 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from tflgpu_flows._key import Key
+
 Kind = Literal["empty", "device", "status", "vanished", "ops", "error", "latency", "peer"]
-
-
-class Key(NamedTuple):
-    """A finding about a whole run or device leaves the other columns empty."""
-
-    model: str = ""
-    signature: str = ""
-    profile: str = ""
-    precision: str = ""
-    device: str = ""
-    schedule: str = ""
 
 
 @dataclass(frozen=True)

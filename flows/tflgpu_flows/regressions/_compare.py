@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import get_args
 
 from tflgpu_core._errors import UsageError
+from tflgpu_flows._key import Key
 from tflgpu_flows._store import Store
 from tflgpu_flows.regressions._absences import device_findings, vanished_findings
 from tflgpu_flows.regressions._accuracy import error_findings
-from tflgpu_flows.regressions._changes import Change, Comparison, Difference, Finding, Key, Kind
+from tflgpu_flows.regressions._changes import Change, Comparison, Difference, Finding, Kind
 from tflgpu_flows.regressions._context import model_differences, run_differences
 from tflgpu_flows.regressions._coverage import coverage_findings
 from tflgpu_flows.regressions._decisions import pinned_run, read_decisions

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 
 from tflgpu_flows._job import Row
-from tflgpu_flows.regressions._changes import Difference, Key
+from tflgpu_flows._key import Key
+from tflgpu_flows.regressions._changes import Difference
 
 _OF_RUNS = {
     "series": "series",

@@ -8,7 +8,8 @@ from functools import cache, partial
 import pyarrow.compute as pc
 
 from tflgpu_flows._job import Row
-from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows._key import Key
+from tflgpu_flows.regressions._changes import Finding
 from tflgpu_flows.regressions._history import History, Seen, key_of
 
 _NAMED_OPS = 5

@@ -8,8 +8,9 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from tflgpu_core._errors import UsageError
+from tflgpu_flows._key import Key
 from tflgpu_flows._store import Store
-from tflgpu_flows.regressions._changes import Change, Key
+from tflgpu_flows.regressions._changes import Change
 
 _FOLDER = "gate"
 

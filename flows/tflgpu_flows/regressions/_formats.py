@@ -13,7 +13,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tflgpu_flows.regressions._changes import Change, Comparison, Key
+from tflgpu_flows._key import Key
+from tflgpu_flows._text import plain
+from tflgpu_flows.regressions._changes import Change, Comparison
 
 _JSON_VERSION = 1
 _Section = tuple[str, Sequence[str], list[Sequence[str]]]  # A title, the columns and the rows.
@@ -97,11 +99,6 @@ def labels(comparison: Comparison) -> dict[Key, str]:
     keys = {*comparison.keys, *(change.key for change in changes)}
     varying = [name for name in Key._fields[1:] if len({getattr(key, name) for key in keys if key.model}) > 1]
     return {key: _label(key, varying) for key in keys}
-
-
-def plain(text: str) -> str:
-    """Spells out whatever a terminal would obey or XML would refuse."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _sections(comparison: Comparison) -> Iterator[_Section]:

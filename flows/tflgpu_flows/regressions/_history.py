@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import pyarrow as pa
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._store import Store
-from tflgpu_flows.regressions._changes import Change, Finding, Key, Kind
+from tflgpu_flows.regressions._changes import Change, Finding, Kind
 from tflgpu_flows.regressions._decisions import Decision, pinned_run
 
 _Value = TypeVar("_Value")

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._store import Store
-from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows.regressions._changes import Finding
 from tflgpu_flows.regressions._decisions import read_decisions
 from tflgpu_flows.regressions._history import History, tuples, values
 from tflgpu_flows.regressions._runs import complete_runs, read_runs

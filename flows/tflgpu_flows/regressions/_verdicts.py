@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._statuses import FAILING_STATUSES, fails, severity
-from tflgpu_flows.regressions._changes import Finding, Key
+from tflgpu_flows.regressions._changes import Finding
 from tflgpu_flows.regressions._history import History, Seen
 
 

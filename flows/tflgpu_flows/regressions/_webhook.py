@@ -7,8 +7,9 @@ import logging
 import httpx
 import tenacity
 
+from tflgpu_flows._text import plain
 from tflgpu_flows.regressions._changes import Comparison
-from tflgpu_flows.regressions._formats import as_json, headline, labels, plain
+from tflgpu_flows.regressions._formats import as_json, headline, labels
 
 _ATTEMPTS, _TIMEOUT_SECONDS, _FIRST_PAUSE_SECONDS = 3, 10.0, 0.5
 _LINES, _LINE_LENGTH = 12, 280  # Slack cuts a message at 4,000 characters.

@@ -7,8 +7,8 @@ from itertools import product
 from typing import Any
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows.report._results import Results
-from tflgpu_flows.report._series import Key
 from tflgpu_flows.report._widgets import Column, Widget, chart, table, trace
 
 Cause = tuple[str, ...]  # An op and a reason, or the op alone.

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._store import Store
-from tflgpu_flows.report._series import Key
 
 _ROW = ["run_id", *Key._fields]
 _OF_MODELS = ["status", "total_ops", "gpu_ops", "carried_from", "driver_version", "peer_median_ms"]

@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from tflgpu_flows._job import STAGES, Row
+from tflgpu_flows._key import Key
 from tflgpu_flows.report._accuracy import accuracy_section
 from tflgpu_flows.report._results import Results
-from tflgpu_flows.report._series import Key
 from tflgpu_flows.report._widgets import (
     Column,
     Widget,

@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import Any
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._statuses import fails
 from tflgpu_flows.report._results import Results
-from tflgpu_flows.report._series import Key
 from tflgpu_flows.report._widgets import Column, Widget, ratio, status, table
 
 _SPARK_POINTS = 30

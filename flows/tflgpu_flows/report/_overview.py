@@ -6,12 +6,12 @@ from typing import Any
 
 from tflgpu_core._errors import UsageError
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._statuses import STATUSES, fails, severity
 from tflgpu_flows.regressions._changes import Change, Comparison
 from tflgpu_flows.regressions._compare import compare_runs
 from tflgpu_flows.report._history import library_versions
 from tflgpu_flows.report._results import Results
-from tflgpu_flows.report._series import Key
 from tflgpu_flows.report._widgets import Column, Widget, status, table, tone
 
 _SPARK_POINTS, _MESSAGE_LENGTH = 30, 400
@@ -62,7 +62,7 @@ def _compare(results: Results) -> Comparison:
 
 def _changes(results: Results, name: str, changes: Iterable[Change]) -> Widget:
     def row(change: Change) -> list[Any]:
-        model = results.link(Key(*change.key)) if change.model else change.device or "The run"
+        model = results.link(change.key) if change.model else change.device or "The run"
         return [model, change.kind, change.message[:_MESSAGE_LENGTH], since.get(change.since, change.since)]
 
     history = results.history

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._store import Store
 from tflgpu_flows.report._history import History
-from tflgpu_flows.report._series import Key, Series, profile_order
+from tflgpu_flows.report._series import Series, profile_order
 
 _DETAILS = {
     "ops": "op_index op op_version on_gpu partition reasons hazards",

@@ -6,28 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tflgpu_flows._job import Row
+from tflgpu_flows._key import Key
 
 NAMED_SERIES, AD_HOC_SERIES, HISTORY_RUNS = 6, 3, 400  # They bound the site's size.
-
-
-class Key(NamedTuple):
-    model: str
-    signature: str
-    profile: str
-    precision: str
-    device: str
-    schedule: str
-
-    @classmethod
-    def of(cls, row: Row) -> "Key":
-        return cls(*(row.get(name) or "" for name in cls._fields))
-
-    @property
-    def name(self) -> str:
-        return f"{self.model} [{self.signature}]" if self.signature else self.model
 
 
 @dataclass(frozen=True)

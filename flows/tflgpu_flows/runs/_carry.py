@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tflgpu_flows._job import Job, Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._record import describe_job
 from tflgpu_flows._schemas import SCHEMAS
-from tflgpu_flows.regressions._changes import Key
 from tflgpu_flows.regressions._runs import complete_runs, read_runs
 from tflgpu_flows.runs._run import Run, key_of
 

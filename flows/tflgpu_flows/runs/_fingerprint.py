@@ -5,21 +5,12 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from tflgpu_flows._hashing import file_sha256
 from tflgpu_flows._job import Job, Row
 
 _OF_THE_HOST = ("code_sha256", "library_versions_json", "python_version", "cpu", "cpu_cores")
 _NOT_OF_THE_JOB = ("run_id", "number", "driver_cache", "fingerprint")
 _NOT_OF_THE_ENTRY = ("tags", "expected_status", "origin")
-
-
-def file_sha256(path: Path) -> str | None:
-    try:
-        if not path.is_file():  # A pipe would block.
-            return None
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
 
 
 class Fingerprints:

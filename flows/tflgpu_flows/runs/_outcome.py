@@ -6,10 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tflgpu_flows._job import Row, explain
+from tflgpu_flows._key import Key
 from tflgpu_flows._progress import announce
 from tflgpu_flows._statuses import fails
 from tflgpu_flows._store import Store
-from tflgpu_flows.regressions._changes import Comparison, Key
+from tflgpu_flows.regressions._changes import Comparison
 from tflgpu_flows.regressions._compare import compare_runs
 from tflgpu_flows.regressions._formats import as_markdown, code_span
 from tflgpu_flows.regressions._webhook import notify, notify_failure

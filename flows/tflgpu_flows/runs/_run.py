@@ -16,10 +16,10 @@ from tflgpu_core.tflite._model import Model
 from tflgpu_core.tflite._reader import read_model
 from tflgpu_flows._extras import require_extra
 from tflgpu_flows._job import Entry, Job, Row
+from tflgpu_flows._key import Key
 from tflgpu_flows._progress import announce
 from tflgpu_flows._schemas import FORMAT_VERSION
 from tflgpu_flows._store import Store, storable
-from tflgpu_flows.regressions._changes import Key
 from tflgpu_flows.regressions._latency import LatencyLimit, latency_limits
 from tflgpu_flows.runs._config import RunConfig
 from tflgpu_flows.runs._fingerprint import Fingerprints

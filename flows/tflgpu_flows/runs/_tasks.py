@@ -7,7 +7,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from tflgpu_flows._job import Job
-from tflgpu_flows._progress import printable
+from tflgpu_flows._text import plain
 
 
 def _perform(work: Callable[[], Any]) -> Any:
@@ -19,6 +19,6 @@ _task = task(cache_policy=NO_CACHE, persist_result=False)(_perform)
 
 
 def task_for(verb: str, job: Job) -> Task[[Callable[[], Any]], Any]:
-    name = printable(f"{verb} {job.label}").plain
+    name = plain(f"{verb} {job.label}")
     as_format = name.replace("{", "{{").replace("}", "}}")
     return _task.with_options(name=verb, task_run_name=as_format)

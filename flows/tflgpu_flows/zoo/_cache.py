@@ -5,11 +5,12 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from tflgpu_flows._hashing import file_sha256
 from tflgpu_flows._places import cache_folder, scratch_folder
 from tflgpu_flows.zoo._paths import walk
 
@@ -19,14 +20,6 @@ CHUNK_BYTES = 1 << 20
 class Blob(NamedTuple):
     path: Path
     sha256: str
-
-
-def hash_of(path: Path) -> str | None:
-    with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
 
 
 def starts_a_model(head: bytes) -> bool:
@@ -58,10 +51,10 @@ class Cache:
     def find(self, sha256: str) -> Blob | None:
         if sha256 not in self._known:
             for path in (self.folder / f"{sha256}.tflite", self.folder / sha256):
-                if hash_of(path) == sha256:
+                if file_sha256(path) == sha256:
                     self._known[sha256] = path
         while sha256 not in self._known and (other := next(self._unhashed, None)):
-            self._known.setdefault(hash_of(other) or "", other)
+            self._known.setdefault(file_sha256(other) or "", other)
         return Blob(self._known[sha256], sha256) if sha256 in self._known else None
 
     def temporary(self) -> Path:
@@ -85,7 +78,7 @@ class Cache:
         """Moves a temporary file into the cache."""
         if blob.sha256 not in self._known:
             path = self.folder / (f"{blob.sha256}.tflite" if is_model(blob.path) else blob.sha256)
-            if hash_of(path) != blob.sha256:
+            if file_sha256(path) != blob.sha256:
                 # In two steps, since the cache may be a volume of its own.
                 os.replace(shutil.move(blob.path, self.folder / f".{blob.path.name}"), path)  # noqa: PTH105
             self._known[blob.sha256] = path

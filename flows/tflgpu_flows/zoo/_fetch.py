@@ -11,8 +11,9 @@ from tflgpu_core._errors import InvalidModelError
 from tflgpu_core._limits import Limits
 from tflgpu_core.tflite._synthetic import recurrent_model
 from tflgpu_flows._faults import suggest
+from tflgpu_flows._hashing import file_sha256
 from tflgpu_flows.zoo._archives import Archive
-from tflgpu_flows.zoo._cache import Blob, Cache, hash_of, is_model
+from tflgpu_flows.zoo._cache import Blob, Cache, is_model
 from tflgpu_flows.zoo._errors import FetchError
 from tflgpu_flows.zoo._file import HubFiles, Synthetic, Wheel
 from tflgpu_flows.zoo._http import Downloader, public
@@ -167,7 +168,7 @@ class Fetcher:
             try:
                 if isinstance(file, Wheel):
                     path = download_wheel(file, self._cache.temporary())
-                    self._downloads[file] = Blob(path, hash_of(path) or "")
+                    self._downloads[file] = Blob(path, file_sha256(path) or "")
                 else:
                     self._downloads[file] = self._downloader.get(str(file), limits.file_bytes, headers)
             except _FAILURES as error:
@@ -180,7 +181,7 @@ class Fetcher:
 
     def _hash(self, path: Path) -> str | None:
         if path not in self._hashes:
-            self._hashes[path] = hash_of(path)
+            self._hashes[path] = file_sha256(path)
         return self._hashes[path]
 
     def _open(self, path: Path, limits: Limits) -> Archive:
