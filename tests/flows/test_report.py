@@ -187,3 +187,24 @@ def test_links_stay_inside_the_results_folder():
     outside = ["/a", "../a", "a/../../b", "//a", "javascript:a", "a\\..\\b", "a/.\t./b", "", None]
     assert [path for path in outside if result_link(path)] == []
     assert result_link("diagnoses/%2e%2e/a b#.tflite") == "../diagnoses/%252e%252e/a%20b%23.tflite"
+
+
+def test_the_figures_of_several_devices_stay_apart(store):
+    for night in range(2):
+        slow = model("a", ms=8, device="Alpha", driver_version=f"v{night}")
+        add_run(store, night, [slow, model("a", ms=1, device="Beta")], device="Beta", peak_gb_per_s=80.0)
+    html = front(store)
+    tiles = re.findall(r"<strong>([\d.]+)×</strong><small>geometric mean of 1 on (\w+)", html)
+    assert tiles == [("4.00", "Alpha"), ("0.500", "Beta")]
+    assert html.index("<dd>Beta (") < html.index("Peak bandwidth") < html.index("<dd>Alpha (")
+    assert table_of(html, "context") == [["driver of Alpha", "v0", "v1"]]
+
+
+def test_the_peers_time_comes_with_its_caveats(store):
+    peer = {"peer_status": "mismatch", "peer_loaded": True, "peer_fully_accelerated": False}
+    add_run(store, 0, [model("a", ms=1, peer_median_ms=7.0, **peer)], peer="litert-gpu", peer_adapter="soft")
+    build_report(store)
+    models, own = page(store, r"models\.html"), page(store, r".*\ba-")
+    assert 7.0 in table_of(models, "models")[0] and table_of(own, "latency")[-1][:2] == ["Peer", 7.0]
+    assert "mismatch, partly on CPU" in models and "mismatch, partly on CPU" in own
+    assert "litert-gpu on soft" in models

@@ -42,7 +42,7 @@ def run_differences(base: Row, head: Row) -> Iterator[Difference]:
 
 
 def model_differences(base: dict[Key, Row], head: dict[Key, Row]) -> Iterator[Difference]:
-    known = {key.model for key in base}
+    known, several_devices = {key.model for key in base}, len({key.device for key in head}) > 1
     for key, row in sorted(head.items()):
         if key.model not in known:
             yield Difference("model", "absent", "present", key.model)
@@ -52,7 +52,8 @@ def model_differences(base: dict[Key, Row], head: dict[Key, Row]) -> Iterator[Di
             if old[column] != row[column] and (column == "expected_status" or (old[column] and row[column])):
                 yield Difference(what, _shown(old[column], column), _shown(row[column], column), key.model)
         if old["driver_version"] and row["driver_version"] not in (None, old["driver_version"]):
-            yield Difference("driver", old["driver_version"], row["driver_version"])
+            what = f"driver of {key.device}" if several_devices else "driver"
+            yield Difference(what, old["driver_version"], row["driver_version"])
 
 
 def _shown(value: object, column: str = "") -> str:

@@ -13,6 +13,7 @@ from tflgpu_flows.report._widgets import (
     Column,
     Widget,
     chart,
+    peer_note,
     ratio,
     result_link,
     status,
@@ -116,9 +117,10 @@ def _passes(passes: Sequence[Row]) -> Widget:
 
 def _timings(row: Row) -> Widget:
     columns = [Column(title, "number", "ms") for title in _TIMINGS.values()]
+    notes = {"cpu_": row.get("cpu_kernel_set"), "peer_": peer_note(row)}
     rows = (
         [
-            {"value": side, "note": row.get(f"{prefix}kernel_set")},
+            {"value": side, "note": notes.get(prefix)},
             *(row.get(prefix + name) for name in (*_TIMINGS, "timed_runs")),
         ]
         for prefix, side in _SIDES.items()

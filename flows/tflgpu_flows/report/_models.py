@@ -3,11 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-from tflgpu_flows._job import Row
 from tflgpu_flows._key import Key
 from tflgpu_flows._statuses import fails
 from tflgpu_flows.report._results import Results
-from tflgpu_flows.report._widgets import Column, Widget, ratio, status, table
+from tflgpu_flows.report._widgets import Column, Widget, peer_note, ratio, status, table
 
 _SPARK_POINTS = 30
 
@@ -53,7 +52,7 @@ def _row(results: Results, keys: list[Key], setups: list[str]) -> list[Any]:
         latency.get("median_ms"),
         {"value": latency.get("cpu_median_ms"), "note": "" if kernels.endswith("xnnpack") else kernels},
         latency.get("median_over_cpu"),
-        _peer(model),
+        {"value": model["peer_median_ms"], "note": peer_note(model)},
         {"value": points[-1] / points[0], "points": points} if len(points) > 1 else None,
     ]
 
@@ -63,10 +62,3 @@ def _coverage(results: Results, key: Key | None) -> Widget | None:
         return None
     share = ratio(model["gpu_ops"], model["total_ops"])
     return results.link(key) | {"value": share, "note": f"{model['gpu_ops']} of {model['total_ops']}"}
-
-
-def _peer(model: Row) -> Widget:
-    notes = [] if model["peer_status"] in (None, "passed") else [model["peer_status"]]
-    if model["peer_loaded"] and model["peer_fully_accelerated"] is False:
-        notes.append("partly on CPU")
-    return {"value": model["peer_median_ms"], "note": ", ".join(notes)}

@@ -132,11 +132,15 @@ def _figures(results: Results) -> dict[str, Any]:
         known = rows.set_index("position")[column].dropna().to_dict()
         return [known.get(position) for position in recent]
 
-    whole, by_profile = results.history.summary([]), results.history.summary(["profile"])
+    whole, by_profile, by_device = map(results.history.summary, ([], ["profile"], ["device"]))
+    devices = sorted({key.device for key in results.models}) or [""]
+    of_device = {device: by_device[by_device.device == device] for device in devices}
     return {
         "pass_rate": values(whole, "pass_rate"),
-        "over_cpu": values(whole, "over_cpu"),
-        "timed": values(whole, "beside_cpu")[-1],
+        "over_cpu": {
+            device: (values(rows, "over_cpu"), values(rows, "beside_cpu")[-1])
+            for device, rows in of_device.items()
+        },
         "coverage": {p: values(by_profile[by_profile.profile == p], "coverage") for p in results.profiles},
     }
 
@@ -149,5 +153,5 @@ def _devices(results: Results) -> list[tuple[str, str]]:
             "Device",
             f"{name} ({row['device_kind'] or 'unknown kind'}), driver {row['driver_version'] or 'unknown'}",
         )
-        for name, row in sorted(known.items())
+        for name, row in sorted(known.items(), key=lambda item: (item[0] != results.run["device"], item[0]))
     ]

@@ -73,6 +73,14 @@ def status(model: Row) -> Widget:
     return {"value": model["status"], "tone": tone(model), "note": ", ".join(notes)}
 
 
+def peer_note(model: Row) -> str:
+    """What must stand beside the peer's time, lest it pass for that of a right result on the GPU."""
+    notes = [] if model["peer_status"] in (None, "passed") else [model["peer_status"]]
+    if model["peer_loaded"] and model["peer_fully_accelerated"] is False:
+        notes.append("partly on CPU")
+    return ", ".join(notes)
+
+
 def result_link(path: str | None) -> str | None:
     """From a page to a file that a table names; None unless that is inside the results folder."""
     if not path or re.search(r"[\\:\x00-\x1f]", path) or {"", ".", ".."} & set(path.split("/")):
