@@ -192,12 +192,13 @@ def test_links_stay_inside_the_results_folder():
 def test_the_figures_of_several_devices_stay_apart(store):
     for night in range(2):
         slow = model("a", ms=8, device="Alpha", driver_version=f"v{night}")
-        add_run(store, night, [slow, model("a", ms=1, device="Beta")], device="Beta", peak_gb_per_s=80.0)
+        first = {"device": "Beta", "driver_version": f"w{night}"}
+        add_run(store, night, [slow, model("a", ms=1, **first)], peak_gb_per_s=80.0, **first)
     html = front(store)
     tiles = re.findall(r"<strong>([\d.]+)×</strong><small>geometric mean of 1 on (\w+)", html)
     assert tiles == [("4.00", "Alpha"), ("0.500", "Beta")]
     assert html.index("<dd>Beta (") < html.index("Peak bandwidth") < html.index("<dd>Alpha (")
-    assert table_of(html, "context") == [["driver of Alpha", "v0", "v1"]]
+    assert table_of(html, "context") == [["driver", "w0", "w1"], ["driver of Alpha", "v0", "v1"]]
 
 
 def test_the_peers_time_comes_with_its_caveats(store):

@@ -86,4 +86,6 @@ def _findings(history: History) -> Iterator[Finding]:
 def _context(history: History) -> Iterator[Difference]:
     if history.base is not None:
         yield from run_differences(history.runs[history.base], history.runs[-1])
-        yield from model_differences(history.rows_of(history.base), history.head_rows)
+        yield from model_differences(
+            history.rows_of(history.base), history.head_rows, history.runs[-1]["device"]
+        )

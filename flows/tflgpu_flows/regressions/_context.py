@@ -41,8 +41,9 @@ def run_differences(base: Row, head: Row) -> Iterator[Difference]:
             yield Difference(f"option {name}", _shown(old), _shown(new))
 
 
-def model_differences(base: dict[Key, Row], head: dict[Key, Row]) -> Iterator[Difference]:
-    known, several_devices = {key.model for key in base}, len({key.device for key in head}) > 1
+def model_differences(base: dict[Key, Row], head: dict[Key, Row], device: str | None) -> Iterator[Difference]:
+    """`device` is the one whose driver `run_differences` speaks of; any other is named."""
+    known = {key.model for key in base}
     for key, row in sorted(head.items()):
         if key.model not in known:
             yield Difference("model", "absent", "present", key.model)
@@ -52,7 +53,7 @@ def model_differences(base: dict[Key, Row], head: dict[Key, Row]) -> Iterator[Di
             if old[column] != row[column] and (column == "expected_status" or (old[column] and row[column])):
                 yield Difference(what, _shown(old[column], column), _shown(row[column], column), key.model)
         if old["driver_version"] and row["driver_version"] not in (None, old["driver_version"]):
-            what = f"driver of {key.device}" if several_devices else "driver"
+            what = "driver" if key.device == device else f"driver of {key.device}"
             yield Difference(what, old["driver_version"], row["driver_version"])
 
 
