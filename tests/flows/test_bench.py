@@ -9,7 +9,7 @@ from commands import scaling_model, tflgpu
 CRASH = """
 import os, sys
 if "tflgpu_flows._child" in sys.orig_argv:
-    from tflgpu_flows._bench_sides import Side
+    from tflgpu_flows.bench._sides import Side
     turn, turns = Side.turn, []
     def crashing(self, seconds):
         turns.append(seconds)

@@ -56,10 +56,10 @@ def bench(
     from tflgpu_core.planning._profiles import PROFILES
     from tflgpu_core.runtime._devices import choose_device
     from tflgpu_core.runtime._options import check_build_options, check_choice
-    from tflgpu_flows._bench import Bench, Effort, mean_ratios
-    from tflgpu_flows._bench_sides import Setup
-    from tflgpu_flows._bench_text import heading_text, means_text, model_text
     from tflgpu_flows._host import usable_cores
+    from tflgpu_flows.bench._contest import Bench, Effort, mean_ratios
+    from tflgpu_flows.bench._printout import heading_text, means_text, model_text
+    from tflgpu_flows.bench._sides import Setup
     from tflgpu_flows.zoo._single import one_model
 
     check_choice("profile", profile, PROFILES)

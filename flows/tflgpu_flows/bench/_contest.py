@@ -14,11 +14,11 @@ from tflgpu_core.runtime._cache import default_tuning_folder
 from tflgpu_core.runtime._litert_adapter import find_adapter
 from tflgpu_core.runtime._roofline import Roofline, kernel_rates, measure_roofline
 from tflgpu_core.runtime._timing import alternate
-from tflgpu_flows._bench_sides import Accelerator, Interpreter, Ours, Setup, Side
 from tflgpu_flows._job import JobEndedError, Row
 from tflgpu_flows._locks import machine_lock
 from tflgpu_flows._places import caches_in, scratch_folder
 from tflgpu_flows._worker import Worker
+from tflgpu_flows.bench._sides import Accelerator, Interpreter, Ours, Setup, Side
 
 Kind = TypeVar("Kind", bound=Side)
 
