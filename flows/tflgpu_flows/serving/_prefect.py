@@ -45,6 +45,7 @@ def prefect_session(server: Callable[[], AbstractContextManager[str]] = temporar
 
 
 def _check_server() -> None:
+    import httpx
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
@@ -53,3 +54,11 @@ def _check_server() -> None:
                 f"cannot reach the Prefect server at {client.api_url} ({explain(error)}); "
                 "without PREFECT_API_URL, a run needs none"
             )
+        try:
+            client.read_flows(limit=1)  # The health check needs no login.
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code in (401, 403):
+                raise UsageError(
+                    f"the Prefect server at {client.api_url} refuses us; "
+                    "set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY for Prefect Cloud"
+                ) from error

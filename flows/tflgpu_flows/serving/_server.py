@@ -30,6 +30,12 @@ _NEEDLESS_SERVICES = (
     "SCHEDULER",
     "TRIGGERS",
 )
+_LASTING_SETTINGS = {
+    "PREFECT_UI_API_URL": "/api",
+    # The database says that a run's slot is taken, and only its lease frees it. By default that is in
+    # memory, so a server that died during a run would cancel every later one.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+}
 
 
 @contextmanager
@@ -66,7 +72,7 @@ class _Supervisor:
     def keep_up(self) -> None:
         pause = _CHECK_SECONDS
         while not self.stopping.is_set():
-            settings = {"PREFECT_UI_API_URL": "/api", "PREFECT_UI_STATIC_DIRECTORY": str(cache_folder("ui"))}
+            settings = _LASTING_SETTINGS | {"PREFECT_UI_STATIC_DIRECTORY": str(cache_folder("ui"))}
             try:
                 with _serving(self.port, settings, ephemeral=False) as self.port:
                     if not self.first_start.done():
