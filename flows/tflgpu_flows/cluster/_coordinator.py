@@ -1,6 +1,7 @@
 """Works through jobs on a Dask cluster. Only this process writes rows, so a task may well run twice."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -51,6 +52,8 @@ def work_on_cluster(run: Run, left: Sequence[Job | Result]) -> Iterator[Result]:
                 with dask.annotate(resources=fleet.resources[job.device.name]):
                     future = runner.submit(task_for("run", job), {"work": work})
                 flying[future.wrapped_future] = job, future
+            if not room and not flying:
+                time.sleep(_MUSTER_SECONDS)
             with contextlib.suppress(TimeoutError):
                 distributed.wait(list(flying), _MUSTER_SECONDS, "FIRST_COMPLETED")
             for landed in [each for each in flying if each.done()]:

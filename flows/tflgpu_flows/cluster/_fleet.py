@@ -75,7 +75,8 @@ class Fleet:
 
     def muster(self, sites: Sequence[Site], api_url: str) -> int:
         """Enlists the workers that are new, and counts them all. Fails if a device has none for long."""
-        workers, first = self.workers(), not self._asked
+        workers, first = self.workers(), not self.resources
+        self._forget_the_gone(workers)
         if new := sorted(workers.keys() - self._asked):
             self._asked.update(new)
             for selector in self._config.selectors:
@@ -83,7 +84,7 @@ class Fleet:
                     self._consider(worker, answer, sites, api_url)
             for worker in sorted(self._refusals.keys() & new):
                 announce(f"Passing over the worker {worker}: {self._refusals[worker]}")
-        present = [self._enlisted.get(resource_of(site.device), set()) & workers.keys() for site in sites]
+        present = [self._enlisted.get(resource_of(site.device), set()) for site in sites]
         if all(present):
             self._last_served = time.monotonic()
             declared = {_DECLARED: 1} if any(i["resources"].get(_DECLARED) for i in workers.values()) else {}
@@ -92,6 +93,15 @@ class Fleet:
             causes = _causes(self._refusals) or "they are gone; --resume goes on once they are back"
             raise UsageError(f"no Dask worker can take the run: {causes}")
         return sum(map(len, present))
+
+    def _forget_the_gone(self, workers: dict[str, Any]) -> None:
+        """One that restarts on a fixed port keeps its address, but not the resource that we gave it."""
+        gone = self._asked - workers.keys()
+        for resource, enlisted in self._enlisted.items():
+            gone |= {worker for worker in enlisted - gone if resource not in workers[worker]["resources"]}
+        for known in (self._asked, *self._enlisted.values()):
+            known.difference_update(gone)
+        self._refusals = {worker: cause for worker, cause in self._refusals.items() if worker not in gone}
 
     def _consider(self, worker: str, answer: Site | str, sites: Sequence[Site], api_url: str) -> None:
         if isinstance(answer, str):
@@ -102,10 +112,18 @@ class Fleet:
             self._refusals[worker] = cause
         else:
             self._enlisted.setdefault(resource, set()).add(worker)
+            self._client.run_on_scheduler(_offer_waiting_tasks, worker)
 
     def _ask(self, workers: Sequence[str], function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         answers = self._client.run(function, *arguments, workers=list(workers), on_error="return")
         return {worker: _as_text(answers.get(worker, "it has left")) for worker in workers}
+
+
+def _offer_waiting_tasks(worker: str, dask_scheduler: Any) -> None:
+    """Dask looks at tasks that no worker could take when one joins, but not when one gains a resource."""
+    if state := dask_scheduler.workers.get(worker):
+        runnable = dask_scheduler.bulk_schedule_unrunnable_after_adding_worker(state)
+        dask_scheduler.transitions(runnable, f"tflgpu-enlist-{time.time()}")
 
 
 def _as_text(answer: object) -> object:
