@@ -99,6 +99,19 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
     assert Path(report["reproducer"]).exists()
 
 
+def test_a_worker_that_comes_back_at_its_old_address_is_enlisted_again(cluster, home, api):
+    port = f"--worker-port={free_port()}"
+    worker = cluster.add_worker("before", port)
+    (home / "scale.tflite").rename(home / "hangs_once.tflite")
+    command = TFLGPU, "run", "hangs_once.tflite", f"--dask={cluster.address}", "--benchmark-seconds=0"
+    with started(*command, home=home, PREFECT_API_URL=api) as run:
+        hung_child(cluster, run)
+        worker.kill()
+        cluster.add_worker("after", port)
+        assert run.wait(120) == 0, (home / "log.txt").read_text()
+    assert read_tables(home / "results").models.status.tolist() == ["passed"]
+
+
 def test_a_killed_coordinator_leaves_no_child_on_the_cluster_and_resumes(cluster, home):
     cluster.add_worker("only")
     (home / "scale.tflite").rename(home / "hangs_once.tflite")
@@ -106,8 +119,9 @@ def test_a_killed_coordinator_leaves_no_child_on_the_cluster_and_resumes(cluster
     with started(TFLGPU, "run", "hangs_once.tflite", *options, home=home) as run:
         hung = hung_child(cluster, run)
     wait_until(lambda: not is_running(hung), seconds=30)
-    done = tflgpu("run", "--resume", *options, home=home)
+    done = tflgpu("run", "--resume", home=home)
     assert done.returncode == 0, done.stderr
+    assert "passed, on " in done.stderr
     assert read_tables(home / "results").models.status.tolist() == ["passed"]
     done = tflgpu("run", "hangs_once.tflite", "--device=99", *options, home=home)
     assert done.returncode == 2 and "no Dask worker can take the run" in done.stderr

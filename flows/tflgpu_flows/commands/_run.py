@@ -1,5 +1,6 @@
 """`tflgpu run`"""
 
+import re
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -84,7 +85,7 @@ def run(
         "model_folder": model_folder,
         "profiles": None if profile is None else split(profile.lower()),
         "precisions": None if precision is None else split(precision.lower()),
-        "devices": None if device is None else split(device),
+        "devices": None if device is None else _split_devices(device),
         "schedule": schedule,
         "keep_on_cpu": split_ops(keep_on_cpu) or None,
         "max_partitions": max_partitions,
@@ -107,6 +108,11 @@ def run(
     print_summary(outcome, store)
     if outcome.finding:
         raise typer.Exit(FINDING)
+
+
+def _split_devices(text: str) -> list[str]:
+    """A name may have commas in brackets, as `llvmpipe (LLVM 15.0.6, 256 bits)` has."""
+    return [part.strip() for part in re.split(r",(?![^(]*\))", text) if part.strip()]
 
 
 def _run(paths: list[Path], options: dict[str, Any], resume: bool) -> tuple["Outcome", "Store"]:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from tflgpu_core._errors import UsageError
 from tflgpu_core.planning._profiles import PROFILES
@@ -30,7 +31,7 @@ class RunConfig(BaseModel):
     names: list[str] = []
     tags: list[str] = []
     model_folder: Path | None = None
-    out: str = Field(default="results", min_length=1)
+    out: str = "results"  # With a constraint, pydantic would refuse a name that is not UTF-8.
     profiles: list[Choice] = Field(default=["full"], min_length=1)
     precisions: list[Choice] = Field(default=["fp32"], min_length=1)
     devices: list[str] = []
@@ -51,8 +52,15 @@ class RunConfig(BaseModel):
     gated: bool = False
     gate: GateSettings = GateSettings()
 
+    @field_validator("profiles", "precisions")
+    @classmethod
+    def _once_each(cls, values: list[str]) -> list[str]:
+        return list(dict.fromkeys(values))
+
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
+        if not self.out:
+            raise ValueError("out: name a folder or an address")
         for kind, values, known in (
             ("profile", self.profiles, tuple(PROFILES)),
             ("precision", self.precisions, PRECISIONS),
@@ -72,8 +80,9 @@ class RunConfig(BaseModel):
         return self.devices or [None]
 
     def as_json(self) -> str:
-        """For `runs.config_json`. Addresses may hold secrets, so the webhook's is left out."""
-        stored = self.model_dump(exclude={"gate": {"webhook"}}) | {"device": self.device}
+        """For `runs.config_json`. Addresses may hold secrets, so the webhook's and any login are left out."""
+        stored = self.model_dump(exclude={"gate": {"webhook"}})
+        stored |= {"device": self.device, "out": re.sub("://[^/]*@", "://", self.out)}
         return json.dumps(stored, default=str)
 
 
@@ -93,10 +102,11 @@ def resolve_config(paths: Sequence[Path], options: Mapping[str, Any]) -> RunConf
 
 
 def stored_options(config_json: str) -> dict[str, Any]:
-    """The options of an earlier run, also of an earlier release, apart from its logistics."""
+    """The options with which an earlier run goes on, also one of an earlier release."""
     stored = json.loads(config_json)
     stored.setdefault("devices", [stored["device"]] if stored.get("device") else [])
-    return {name: stored[name] for name in RunConfig.model_fields.keys() - LOGISTICS if name in stored}
+    names = RunConfig.model_fields.keys() - {"out", "jobs", "gate"}
+    return {name: stored[name] for name in names if name in stored}
 
 
 def _settings_of(path: Path) -> dict[str, Any]:
