@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 from tflgpu_core._errors import InvalidModelError
@@ -103,5 +104,7 @@ def _serve(connection: Connection) -> None:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is an expected result, not worth gigabytes.
     descriptor = _launch(socket.socket(fileno=int(sys.argv[1])))
+    with contextlib.suppress(OSError):  # If memory runs out, the kernel should end a worker and not the run.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     os.set_inheritable(descriptor, False)
     _serve(Connection(descriptor))

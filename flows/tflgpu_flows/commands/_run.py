@@ -79,7 +79,7 @@ def run(
     from tflgpu_flows.runs._summary import print_summary
 
     options = {
-        "out": out,
+        "out": "." if out == "" else out,
         "names": name and split(",".join(name)),
         "tags": tag and split(",".join(tag)),
         "model_folder": model_folder,
