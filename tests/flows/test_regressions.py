@@ -238,6 +238,13 @@ def test_a_noisy_history_widens_the_limit_but_not_without_end(nights):
     assert limit.score(timed(1.5, least=1.12)) > 1  # The medians' spread is no excuse for the minimum.
 
 
+def test_steady_minima_show_what_noisy_medians_hide(nights):
+    for ms in (1.0, 1.2, 0.8, 1.1, 0.9, 1.2, 0.85, 1.0):
+        nights.add({"m": {"latency": timed(ms, least=0.7)}})
+    assert nights.raised({"m": {"latency": timed(1.35, least=0.75, measurements=3)}}) == []
+    assert nights.raised({"m": {"latency": timed(1.35, least=0.95, measurements=3)}}) == [("m", "latency")]
+
+
 def test_another_file_is_held_to_the_old_latency_and_then_to_its_own(nights):
     for _ in range(4):
         nights.add({"m": {"latency": timed(1)}})

@@ -12,7 +12,6 @@ from tflgpu_core.planning._placement import HALF_WEIGHTS, SHARED_STATE
 from tflgpu_core.planning._plan import make_plan
 from tflgpu_core.runtime._interpreter import CpuRunner
 from tflgpu_core.tflite._reader import read_model
-from tflgpu_core.validation._variant import Variant
 
 SHAPE = (2, 3)
 
@@ -160,13 +159,6 @@ def test_wrong_options_are_named(options, message):
 def test_an_unknown_custom_op_of_the_model_can_be_named(m):
     plan = plan_of(m.build(m.custom("Mystery", m.input(SHAPE))), keep_on_cpu=["Mystery"])
     assert KEPT_ON_CPU in plan.ops[0].reasons
-
-
-def test_a_copy_is_planned_with_the_same_options():
-    plan = plan_of(THREE_RUNS, profile="classic", keep_on_cpu=iter([3]), max_partitions=2)
-    variant = Variant(plan)
-    variant.expose([2])
-    assert plan.replan(read_model(variant.content())).ops == plan.ops
 
 
 @pytest.mark.parametrize("profile", ["full", "classic"])

@@ -67,10 +67,6 @@ class Plan:
     def profile(self) -> str:
         return self.options.profile
 
-    def replan(self, model: Model) -> Plan:
-        """Plans subgraph 0 of an edited copy with the same options. Its ops must have kept their indices."""
-        return make_plan(model, **vars(self.options))
-
     def summary(self) -> str:
         """How many ops run where."""
         coverage = self.coverage

@@ -24,12 +24,11 @@ class Variant:
         budget = plan.model.new_budget()
         self.editors = [GraphEditor(self.model, graph, budget) for graph in self.model.subgraphs]
         self._entry = self.editors[plan.subgraph.index]
-        self._outputs = list(plan.subgraph.outputs)
         for index, shape in zip(plan.subgraph.inputs, plan.input_shapes, strict=True):
             self._entry.graph.tensors[index].shape = list(shape)
 
     def content(self) -> bytes:
-        return self.content_of(self._plan.subgraph, self._outputs)
+        return self.content_of(self._plan.subgraph, self._plan.subgraph.outputs)
 
     def content_of(self, subgraph: Subgraph, outputs: Sequence[int]) -> bytes:
         """A file that runs any subgraph, and gives these tensors."""
@@ -45,12 +44,6 @@ class Variant:
             editor.finish()
         self.model.subgraphs = [graph, *(editor.graph for editor in self.editors[1:])]
         return serialize(self.model)
-
-    def expose(self, tensors: Iterable[int]) -> list[int]:
-        """Makes these tensors outputs too, and returns all the outputs."""
-        known = set(self._outputs)
-        self._outputs += [index for index in dict.fromkeys(tensors) if index not in known]
-        return self._outputs
 
     def compute_in_float(
         self, operators: Iterable[Operator], which: Callable[[Subgraph, Operator], bool] = has_float_form

@@ -25,6 +25,8 @@ _TIMES = ("median_ms", "min_ms", "cpu_median_ms", "cpu_min_ms")
 _MEDIAN, _MINIMUM, _RELATIVE_MEDIAN, _RELATIVE_MINIMUM = range(4)
 # The judged median must rise by its margin. The others only have to agree, by these shares of the least one.
 _AGREEMENT = np.array([0.5, 0.8, 1.0, 0.8])
+# Or the judged minimum rises by its own margin, which is narrower where only the medians are noisy.
+_BY_MINIMA = np.array([0.5, 1.0, 0.5, 1.0])
 _DEVIATIONS = 3 * 1.4826  # Three standard deviations, in median absolute ones.
 _WIDEST_MARGIN = 1.5  # Of the least one, so that no history is noisy enough to hide everything.
 
@@ -32,17 +34,17 @@ _WIDEST_MARGIN = 1.5  # Of the least one, so that no history is noisy enough to 
 @dataclass(frozen=True)
 class LatencyLimit:
     centre: tuple[float, ...]
-    margin: float  # The logarithm of the factor that the median may rise by.
+    margin: tuple[float, ...]  # For each figure, the logarithm of the factor that it may rise by if judged.
     ratio: float
     floor_ms: float
     cpu_kernel_set: str | None
 
     def suspects(self, latency: Row) -> bool:
-        """Whether the median is over its limit."""
+        """Whether it should be measured again."""
         return bool(self._excess(latency)[0] > 0)
 
     def score(self, latency: Row) -> float:
-        """Above 1 if the minimum is over its limit too."""
+        """Above 1 if that would be a regression even after further measurements."""
         excess = float(self._excess(latency)[1])
         return math.inf if math.isnan(excess) else math.exp(excess)
 
@@ -94,7 +96,7 @@ class _Walk:
             (count, 4, settings.latency_history), np.nan
         )  # The latest samples that passed.
         self._best = np.full((count, 4), np.nan)  # The lowest centre of any full window.
-        self._margin = np.full(count, math.log(settings.latency_ratio))
+        self._margin = np.full((count, 4), math.log(settings.latency_ratio))
         self._suspect = np.zeros(count, np.bool_)
         self.centre, self.judged = self._best.copy(), self._best.copy()
         self.admitted = np.full(count, -1)  # The last row that entered the baseline.
@@ -111,17 +113,17 @@ class _Walk:
         sample = self.sample[rows]
         sample[self._kernel_set[rows] != self._kernel_set[self.admitted[at]], _RELATIVE_MEDIAN:] = np.nan
         ratio, floor_ms = self._settings.latency_ratio, self._settings.latency_floor_ms
-        by_median, by_all = _excess(sample, self.centre[at], self._margin[at], ratio, floor_ms)
-        slow = np.where(self.measurements[rows] > 1, by_all, by_median) > 0
+        suspicion, proof = _excess(sample, self.centre[at], self._margin[at], ratio, floor_ms)
+        slow = np.where(self.measurements[rows] > 1, proof, suspicion) > 0
         self.since[at] = np.where(slow, np.where(self.since[at] < 0, position, self.since[at]), -1)
-        self.judged[at], self._suspect[at] = sample, by_median > 0
+        self.judged[at], self._suspect[at] = sample, suspicion > 0
 
     def learn(self, position: int) -> None:
         """No suspect enters a baseline. Another file or yardstick that passes may begin a new one."""
         passed = self._fresh[self.row_at[position]] & ~self._suspect
         if self._history.pinned:
             passed &= self.admitted < 0
-        rise = ((self.judged - self.centre) / self._margin[:, None])[:, [_MEDIAN, _RELATIVE_MEDIAN]]
+        rise = ((self.judged - self.centre) / self._margin)[:, [_MEDIAN, _RELATIVE_MEDIAN]]
         unlike = ((rise < -0.5) | (rise > 1)).any(axis=1)
         changed = self._conditions[self.latest] != self._conditions[self.admitted]
         unfit = (self.admitted < 0) | (self._kernel_set[self.latest] != self._kernel_set[self.admitted])
@@ -135,17 +137,16 @@ class _Walk:
         centre = _low_median(window)
         self._window[at], self.centre[at] = window, np.fmin(centre, self._best[at])
         self._best[at] = np.where(np.isnan(window[..., 0]), self._best[at], self.centre[at])
-        judged = np.where(np.isnan(centre[:, _RELATIVE_MEDIAN]), _MEDIAN, _RELATIVE_MEDIAN)
-        spread = _low_median(np.abs(window - centre[..., None])[np.arange(len(at)), judged])
+        spread = np.nan_to_num(_low_median(np.abs(window - centre[..., None])))
         least = math.log(self._settings.latency_ratio)
         self._margin[at] = np.clip(_DEVIATIONS * spread, least, _WIDEST_MARGIN * least)
 
     def limits(self) -> dict[Key, LatencyLimit]:
         ratio, floor_ms = self._settings.latency_ratio, self._settings.latency_floor_ms
         return {
-            key: LatencyLimit(tuple(centre.tolist()), float(margin), ratio, floor_ms, self._kernel_set[row])
+            key: LatencyLimit(tuple(centre), tuple(margin), ratio, floor_ms, self._kernel_set[row])
             for key, centre, margin, row in zip(
-                self.keys, self.centre, self._margin, self.admitted, strict=True
+                self.keys, self.centre.tolist(), self._margin.tolist(), self.admitted, strict=True
             )
             if row >= 0
         }
@@ -199,13 +200,18 @@ def _samples(times: _Reals, over_cpu: NDArray[np.bool_]) -> _Reals:
 def _excess(
     sample: _Reals, centre: _Reals, margin: _Reals, ratio: float, floor_ms: float
 ) -> tuple[_Reals, _Reals]:
-    """The least that either median is over its limit, and the least that any of the four is."""
+    """Above 0 if the sample is suspect, and above 0 if all four of its figures confirm that."""
     rise = sample - centre
     judged = np.where(np.isnan(rise[..., _RELATIVE_MEDIAN, None]), _MEDIAN, _RELATIVE_MEDIAN)
-    allowed = np.where(np.arange(4) == judged, margin[..., None], _AGREEMENT * math.log(ratio))
-    allowed[..., :2] = np.maximum(allowed[..., :2], np.log1p(floor_ms / np.exp(centre[..., :2])))
-    excess = rise - allowed
-    return np.fmin(excess[..., _MEDIAN], excess[..., _RELATIVE_MEDIAN]), np.fmin.reduce(excess, axis=-1)
+    allowed = np.where(np.arange(4) == judged, margin, _AGREEMENT * math.log(ratio))
+    floor = np.zeros_like(rise)
+    floor[..., :2] = np.log1p(floor_ms / np.exp(centre[..., :2]))
+    excess = rise - np.maximum(allowed, floor)
+    allowed = np.where(np.arange(4) == judged + _MINIMUM, margin, _BY_MINIMA * math.log(ratio))
+    by_minima = np.fmin.reduce(rise - np.maximum(allowed, floor), axis=-1)
+    by_minima = np.where(np.isnan(rise[..., _MINIMUM]), np.nan, by_minima)
+    by_medians = np.fmin(excess[..., _MEDIAN], excess[..., _RELATIVE_MEDIAN])
+    return np.fmax(by_medians, by_minima), np.fmax(np.fmin.reduce(excess, axis=-1), by_minima)
 
 
 def _low_median(samples: _Reals) -> _Reals:
