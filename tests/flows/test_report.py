@@ -189,6 +189,11 @@ def test_links_stay_inside_the_results_folder():
     assert result_link("diagnoses/%2e%2e/a b#.tflite") == "../diagnoses/%252e%252e/a%20b%23.tflite"
 
 
+def test_the_latency_tile_is_of_the_first_profile(store):
+    add_run(store, 0, [model("a", ms=8, profile="classic"), model("a", ms=1)])
+    assert "<strong>0.500×</strong><small>geometric mean of 1, full profile" in front(store)
+
+
 def test_the_figures_of_several_devices_stay_apart(store):
     for night in range(2):
         slow = model("a", ms=8, device="Alpha", driver_version=f"v{night}")

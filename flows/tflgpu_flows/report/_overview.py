@@ -132,7 +132,9 @@ def _figures(results: Results) -> dict[str, Any]:
         known = rows.set_index("position")[column].dropna().to_dict()
         return [known.get(position) for position in recent]
 
-    whole, by_profile, by_device = map(results.history.summary, ([], ["profile"], ["device"]))
+    whole, by_profile, by_device = map(results.history.summary, ([], ["profile"], ["device", "profile"]))
+    profile = next(iter(results.profiles), None)  # A mean over several would describe none of them.
+    by_device = by_device[by_device.profile == profile]
     devices = sorted({key.device for key in results.models}) or [""]
     of_device = {device: by_device[by_device.device == device] for device in devices}
     return {
