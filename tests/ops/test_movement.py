@@ -263,7 +263,7 @@ test_shapes_that_depend_on_data = refusal_test(
         "the size must be known": with_runtime("SLICE", [0]),
         "a size of -1 needs a begin that is known": with_runtime("SLICE", after=[[-1]]),
         "begin, end and strides must be known": with_runtime("STRIDED_SLICE", [0], after=[[1]]),
-        "tensors must have at most": unary("TILE", (4, 4), [2**20, 2**20]),
+        "tensors must have at most": unary("TILE", (4, 4), [2**14, 2**13]),  # Within limits.tensor_bytes.
     }
 )
 
