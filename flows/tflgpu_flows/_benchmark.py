@@ -1,6 +1,8 @@
 """Times a job that has been checked, with the machine to itself."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tflgpu_core.runtime._devices import Device
 from tflgpu_core.runtime._roofline import Roofline, measure_roofline
@@ -73,17 +75,21 @@ def _measure_until_sure(
 
 
 def _measure(checked: Result, roofline: Roofline | None) -> tuple[Row, list[Row]]:
-    job = checked.job
-    with start_worker(job, job.stage_timeout_seconds + job.benchmark_seconds) as worker:
-        worker.call(Stages.parse, checked.model["sha256"])
-        worker.call(Stages.transform)
+    with _transformed(checked, checked.job.benchmark_seconds) as worker:
         latency = worker.call(Stages.load)
         latency |= worker.call(Stages.steady_state, checked.model["cpu_kernel_sets"][0])
         return latency, worker.call(Stages.profile, roofline)
 
 
 def _compile_again(checked: Result) -> Row:
-    with start_worker(checked.job, checked.job.stage_timeout_seconds) as worker:
+    with _transformed(checked) as worker:
+        return worker.call(Stages.compile).latency
+
+
+@contextmanager
+def _transformed(checked: Result, more_seconds: float = 0) -> Iterator[Worker[Stages]]:
+    """A new worker that holds the graph of the very file that was checked."""
+    with start_worker(checked.job, checked.job.stage_timeout_seconds + more_seconds) as worker:
         worker.call(Stages.parse, checked.model["sha256"])
         worker.call(Stages.transform)
-        return worker.call(Stages.compile).latency
+        yield worker

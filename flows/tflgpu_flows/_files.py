@@ -50,9 +50,6 @@ class _Remote:
     def __init__(self, address: str) -> None:
         self._address = address
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return _Remote, (self._address,)
-
     @cached_property
     def _mount(self) -> tuple[Any, str]:
         import fsspec

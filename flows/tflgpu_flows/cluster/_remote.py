@@ -32,8 +32,8 @@ def resource_of(device: Device) -> str:
     return f"OpenCL {device.name} {device.driver}"
 
 
-async def offer(selector: str | None, reference: str, peer: bool, dask_worker: Any) -> Site | str:
-    """Makes the device a resource of the worker, or says why there is none."""
+async def offer(selector: str | None, reference: str, peer: bool) -> Site | str:
+    """Finds the worker's device, or says why there is none."""
     try:
         site = await asyncio.to_thread(survey, selector, reference, peer)
     except (TflgpuError, OSError) as error:

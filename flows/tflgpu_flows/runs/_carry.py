@@ -10,7 +10,7 @@ from tflgpu_flows._key import Key
 from tflgpu_flows._record import describe_job
 from tflgpu_flows._schemas import SCHEMAS
 from tflgpu_flows.regressions._runs import complete_runs, read_runs
-from tflgpu_flows.runs._run import Run, key_of
+from tflgpu_flows.runs._run import Run
 
 _WORTH_ANOTHER_TRY = ("error", "crashed", "timeout")
 
@@ -21,7 +21,7 @@ def carry_forward(run: Run, jobs: Sequence[Job], part: str) -> set[int]:
     unchanged = list(_unchanged(run, jobs, source := earlier[-1]["run_id"])) if earlier else []
     if not unchanged:
         return set()
-    keys = pa.array(["\0".join(key_of(row)) for _, row in unchanged])
+    keys = pa.array(["\0".join(Key.of(row)) for _, row in unchanged])
     for table in SCHEMAS.keys() - {"runs", "models"}:
         rows = store.read(table, runs=[source])
         joined = pc.binary_join_element_wise(*rows.select(Key._fields).columns, "\0")
@@ -37,10 +37,10 @@ def carry_forward(run: Run, jobs: Sequence[Job], part: str) -> set[int]:
 def _unchanged(run: Run, jobs: Sequence[Job], source: str) -> Iterator[tuple[Job, Row]]:
     """Not those whose failure or slowness may have been the machine's."""
     models = {row["fingerprint"]: row for row in run.store.read("models", runs=[source]).to_pylist()}
-    latency = {key_of(row): row for row in run.store.read("latency", runs=[source]).to_pylist()}
+    latency = {Key.of(row): row for row in run.store.read("latency", runs=[source]).to_pylist()}
     for job in jobs:
         row = models.get(job.fingerprint)
         if row and row["sha256"] and row["status"] not in _WORTH_ANOTHER_TRY:
-            timed, limit = latency.get(key_of(row)), run.latency_limit(job)
+            timed, limit = latency.get(Key.of(row)), run.latency_limit(job)
             if not (timed and limit and limit.suspects(timed)):
                 yield job, row

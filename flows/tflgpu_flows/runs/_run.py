@@ -64,7 +64,7 @@ class Run:
             yield replace(job, fingerprint=fingerprints.of(job, site.host))
 
     def latency_limit(self, job: Job) -> LatencyLimit | None:
-        return self._latency_limits.get(key_of(job.key))
+        return self._latency_limits.get(Key.of({name: storable(value) for name, value in job.key.items()}))
 
     @cached_property
     def _latency_limits(self) -> dict[Key, LatencyLimit]:
@@ -95,11 +95,6 @@ class Run:
             "peer_adapter": site.peer_adapter,
             "tune_budget_seconds": config.tune_seconds,
         }
-
-
-def key_of(row: Row) -> Key:
-    """As it is stored."""
-    return Key(*(str(storable(row[name])) for name in Key._fields))
 
 
 def prepare_run(config: RunConfig) -> Run:

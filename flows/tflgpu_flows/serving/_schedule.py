@@ -14,7 +14,6 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from tflgpu_core._errors import UsageError
-from tflgpu_flows._files import local_path
 from tflgpu_flows._progress import announce
 from tflgpu_flows._settings import Timetable
 from tflgpu_flows.runs._config import resolve_config
@@ -36,8 +35,7 @@ def serve_schedule(path: Path, out: str | None) -> None:
     cron, port = _cron(path, timetable), timetable.port
     run = prepare_run(config)
     os.environ[WEBHOOK_VARIABLE] = webhook_of(config) or ""
-    folder = local_path(config.out)
-    out = str(folder.absolute()) if folder else config.out
+    out = str(run.store.folder.absolute()) if run.store.folder else config.out
     name = re.sub(r"[^\w.+ -]", "-", run.series)  # Prefect refuses some signs in a name.
     with prefect_session(lambda: supervised_server(_free(port, "port" in timetable.model_fields_set))) as url:
         alone = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
