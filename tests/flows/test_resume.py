@@ -142,7 +142,8 @@ def test_a_full_disk_loses_nothing(make_home, settings, unbroken, moment):
 def test_only_what_changed_runs_again_and_the_gate_sees_it(unbroken, tmp_path, settings):
     home = shutil.copytree(unbroken, tmp_path / "home")
     zoo = (home / "zoo.toml").read_text().replace('"after"', '"after", keep_on_cpu = ["MEAN"]')
-    (home / "zoo.toml").write_text(zoo.replace("early", "renamed"))
+    untimed = "gate.latency_floor_ms = 1e6\n"  # The lost op may or may not also be slow enough to be listed.
+    (home / "zoo.toml").write_text(untimed + zoo.replace("early", "renamed"))
     done = tflgpu("run", "zoo.toml", "--changed-only", "--gate", home=home, **settings)
     assert done.returncode == 1 and "1 regression" in done.stdout, done.stdout + done.stderr
     tables = read_tables(home / "results")
