@@ -84,6 +84,11 @@ def sample_graph(inner=False):
             Conv(x.shape, Window((1, 1), window.output), 5), [x, b.constant(random(11 * 5))], FLOAT32
         )
 
+    def scatters(rows, combiner, ascending):
+        """The second may overwrite its operand, and the first may not."""
+        x, at = given(random(2, 7, 11)), given(np.array(rows, INT32))
+        return [b.scatter(x, at, given(random(2, 6, 11)), 1, combiner, ascending=ascending) for _ in range(2)]
+
     def bytes_(*shape):
         return b.constant(rng.integers(-127, 128, shape, np.int8))
 
@@ -114,6 +119,8 @@ def sample_graph(inner=False):
         b.matmul(given(random(60, 64)), bytes_(64, 60)),
         b.emit(Scan(3, 7, 11, exclusive=True, reverse=True), [given(random(3, 7, 11))], FLOAT32),
         b.emit(Merge(2, 13, 1, 4, 3), [given(rng.permutation(26).astype(INT64))], INT64),
+        *scatters([3, -1, 0, 3, 7, 3], "add", ascending=False),
+        *scatters([-4, 0, 2, 2, 6, 9], None, ascending=True),
         *recurrence(3, 19),
         block(Window((3, 3), (25, 9), before=(1, 1))),
         block(Window((3, 3), (13, 5), stride=(2, 2), before=(1, 1))),

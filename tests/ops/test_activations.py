@@ -72,4 +72,4 @@ test_errors = error_test(
         "it computes int32": on("RELU", ODD, of="int32", dtype="float32"),
     }
 )
-test_refusals = refusal_test({"must be float32 or quantised": on("GELU", ODD, of="int32")})
+test_refusals = refusal_test({"must be a float or quantised": on("GELU", ODD, of="int32")})

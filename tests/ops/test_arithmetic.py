@@ -161,7 +161,7 @@ test_refusals = refusal_test(
     {
         "fused activation must be": on("ADD", ODD, ODD, fused_activation_function=9),
         "must not be bool": on("ADD", ODD, ODD, of="bool"),
-        "must be float32 or quantised": on("FLOOR", ODD, of="int32"),
+        "must be a float or quantised": on("FLOOR", ODD, of="int32"),
         "tensors must be float32": on("SIGN", ODD, of="float64"),
     }
 )

@@ -76,8 +76,8 @@ test_errors = error_test(
 test_refusals = refusal_test(
     {
         "narrow_range must be off": on("FAKE_QUANT", ODD, min=0, max=1, num_bits=8, narrow_range=True),
-        "float16 and int4 only as constants": on("CAST", ODD, dtype="float16"),
-        "must not be int4": on("CAST", ODD, dtype="int4"),
+        "floats of up to 32 bits": on("CAST", ODD, dtype="float64"),
+        "must have whole bytes": on("CAST", ODD, dtype="int4"),
         "whole-byte integers": on("BITCAST", ODD, of="uint8", dtype="bool"),
     }
 )

@@ -18,6 +18,7 @@ from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_core.limits import MAX_RANK, Budget
 from tflgpu_kernels.primitives.formula import (
     BOOL,
+    INT32,
     DType,
     Map,
     NDArray,
@@ -35,6 +36,7 @@ from tflgpu_kernels.primitives.kinds import (
     MatMul,
     Primitive,
     Reduce,
+    Scatter,
     neutral_element,
 )
 
@@ -302,6 +304,30 @@ class Builder:
             math.prod(batch), math.prod(outer), x.shape[axis], math.prod(inner), math.prod(picks)
         )
         return self.emit(primitive, [x, indices], x.dtype).reshape(*batch, *outer, *picks, *inner)
+
+    def scatter(
+        self,
+        x: Array,
+        indices: Array,
+        updates: Array,
+        axis: int,
+        combiner: Combiner | None = None,
+        *,
+        ascending: bool = False,
+    ) -> Array:
+        """The updates are shaped as `x`, but have one row along the axis for each of the int32 indices."""
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        if (indices.dtype, updates.dtype, updates.shape) != (INT32, x.dtype, (*before, indices.size, *after)):
+            raise InvalidModelError(
+                f"cannot update {x.dtype}{list(x.shape)} with {updates.dtype}{list(updates.shape)} "
+                f"at {indices.dtype}{list(indices.shape)}"
+            )
+        if not updates.size:
+            return x
+        sizes = math.prod(before), x.shape[axis], math.prod(after), indices.size
+        return self.emit(Scatter(*sizes, combiner, ascending), [x, indices, updates], x.dtype).reshape(
+            *x.shape
+        )
 
     def reduce(self, combiner: Combiner, expr: Expr, axes: Sequence[int]) -> Array:
         """Reduces over some axes, which stay in the shape with extent 1."""

@@ -25,6 +25,7 @@ from tflgpu_kernels.primitives.kinds import (
     Reduce,
     Resample,
     Scan,
+    Scatter,
     Softmax,
     Window,
     neutral_element,
@@ -100,6 +101,8 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
             valid = (indices >= 0) & (indices < op.extent)
             x = operands[0].reshape(op.batch, op.outer, op.extent, op.inner)
             return np.where(valid, np.take_along_axis(x, np.where(valid, indices, 0), axis=2), 0)
+        case Scatter():
+            return _scatter(op, *operands)
         case Concat():
             return np.concatenate([part.reshape(op.rows, -1) for part in operands], axis=1)
         case Scan():
@@ -191,6 +194,17 @@ def _scan(op: Scan, x: NDArray) -> NDArray:
     if op.exclusive:
         sums = np.concatenate([np.zeros_like(sums[:, :1]), sums[:, :-1]], axis=1)
     return sums[:, ::direction]
+
+
+def _scatter(op: Scatter, x: NDArray, indices: NDArray, updates: NDArray) -> NDArray:
+    result, taken = x.reshape(op.shape).copy(), np.flatnonzero((indices >= 0) & (indices < op.extent))
+    updates = updates.reshape(op.outer, op.count, op.inner)
+    if op.combiner:
+        _COMBINERS[op.combiner].at(result.swapaxes(0, 1), indices[taken], updates.swapaxes(0, 1)[taken])
+    else:
+        rows, last = np.unique(indices[taken[::-1]], return_index=True)
+        result[:, rows] = updates[:, taken[::-1][last]]
+    return result
 
 
 def _merge(op: Merge, keys: NDArray) -> NDArray:

@@ -65,7 +65,7 @@ class Expr:
     __rmul__ = __mul__
 
     def cast(self, dtype: DType) -> Expr:
-        """Floats are truncated, and saturate at 32 or 64 bits; a NaN gives the lowest. Integers wrap."""
+        """As integers, floats are truncated and saturate at 32 or 64 bits; NaN is lowest. Integers wrap."""
         return self if dtype == self.dtype else Call(self.shape, dtype, "cast", (self,))
 
 
@@ -153,6 +153,11 @@ def call(function: str, *terms: Term) -> Expr:
 def select(condition: Expr, if_true: Term, if_false: Term) -> Expr:
     args = (condition.cast(BOOL), *_unify((if_true, if_false)))
     return Call(_common_shape(args), args[1].dtype, "select", args)
+
+
+def reinterpret(x: Expr, dtype: DType) -> Expr:
+    """The bits of a 32-bit type as another, or those of complex64 as int64 and the reverse."""
+    return Call(x.shape, dtype, "reinterpret", (x, Literal((), dtype, 0)))
 
 
 def clamp(x: Expr, lowest: Term, highest: Term) -> Expr:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflgpu_core.errors import UsageError
-from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Tensor
+from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Tensor, as_held, as_in_file
 from tflgpu_kernels.primitives.formula import DType, NDArray, Shape
 
 
@@ -57,7 +57,7 @@ class Slot:
             least, most = self.stored_span
             # As a float, the greatest 64-bit integer rounds up to one that does not fit.
             values = np.clip(np.rint(values), least, most if most < 2**53 else np.nextafter(most, 0.0))
-        return np.array(values, self.dtype, order="C")
+        return as_held(as_in_file(self.tensor, np.array(values, self.dtype, order="C")))
 
     def _grid(self) -> tuple[NDArray, NDArray]:
         quantization = self.tensor.quantization

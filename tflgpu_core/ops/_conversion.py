@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from tflgpu_core.errors import InvalidModelError
-from tflgpu_core.graph.expr import Call, Expr, Iota, Literal, call, clamp, select
+from tflgpu_core.graph.expr import Expr, Iota, call, clamp, reinterpret, select
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known, real_result, rule
-from tflgpu_core.tflite.model import DTYPES
-from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, DType
+from tflgpu_core.tflite.model import DTYPES, NARROW_FLOATS, PACKED_BITS
+from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64
 
 
 @lowers("QUANTIZE", real_result)
@@ -28,9 +28,9 @@ def densify(op: Op) -> Expr:
     return op.stored(0)
 
 
-@rule("the result must not be int4")
+@rule("the result must have whole bytes")
 def unpacked_result(op: Op) -> bool:
-    return op.output().type != "INT4"
+    return op.output().type not in PACKED_BITS
 
 
 @lowers("CAST", unpacked_result)
@@ -43,14 +43,9 @@ def cast(op: Op) -> Expr:
     return select(real < float(limits.max + 1), call("max", real, float(limits.min)).cast(dtype), limits.max)
 
 
-def reinterpret(x: Expr, dtype: DType) -> Expr:
-    """The bits of a 32-bit type as another."""
-    return Call(x.shape, dtype, "reinterpret", (x, Literal((), dtype, 0)))
-
-
 @rule("tensors must be float32 or whole-byte integers")
 def plain_bits(op: Op) -> bool:
-    return not any(tensor.type in ("BOOL", "FLOAT16", "INT4") for tensor in op.tensors)
+    return not any(tensor.type in ("BOOL", *NARROW_FLOATS, *PACKED_BITS) for tensor in op.tensors)
 
 
 @lowers("BITCAST", plain_bits)

@@ -61,7 +61,7 @@ def gather_nd(op: Op) -> Expr:
 def readable_table(op: Op) -> bool:
     """LiteRT refuses other quantisation, and takes the bytes of any other table, float16 too, for int8."""
     table, grid = op.tensor(1), op.tensor(1).quantization
-    if table.type == op.output().type:
+    if table.type == op.output().type or table.details:
         return True
     return (
         grid is not None
@@ -79,7 +79,7 @@ def embedding_lookup(op: Op) -> Expr:
         raise InvalidModelError(
             f"it needs a vector of indices and a table, not {list(picks.shape)} and {list(table.shape)}"
         )
-    rows = _checked_gather(op, table, picks, axis=0)
+    rows = _checked_gather(op, op.input(1) if op.tensor(1).details else table, picks, axis=0)
     if grid is None or op.output().type != "FLOAT32":
         return rows
     scale = builder.constant(grid.scale, FLOAT32)

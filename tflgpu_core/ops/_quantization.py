@@ -6,7 +6,9 @@ import numpy as np
 
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, clamp, select
-from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Quantization
+from tflgpu_core.tflite.blockwise import Blocks
+from tflgpu_core.tflite.constants import constant_data
+from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Quantization, Tensor
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32, NDArray
 
 
@@ -19,6 +21,16 @@ def dequantize(builder: Builder, stored: Expr, quantization: Quantization) -> Ex
     scale = _parameter(builder, quantization.scale, stored.rank, quantization.axis)
     zero_point = _parameter(builder, quantization.zero_point, stored.rank, quantization.axis)
     return (stored.cast(FLOAT32) - zero_point) * scale
+
+
+def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks) -> Array:
+    def column(table: Tensor) -> Array:
+        return builder.constant(constant_data(table).reshape(table.size, 1), FLOAT32)
+
+    steps = stored.reshape(blocks.scales.size, blocks.size).cast(FLOAT32)
+    if blocks.zero_points:
+        steps = steps - column(blocks.zero_points)
+    return builder.compute(steps * column(blocks.scales)).reshape(*stored.shape)
 
 
 def quantize(builder: Builder, real: Expr, quantization: Quantization, type_name: str) -> Expr:

@@ -13,8 +13,7 @@ import numpy as np
 
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Builder
-from tflgpu_core.graph.expr import Array, Expr, Iota, call, select
-from tflgpu_core.ops._conversion import reinterpret
+from tflgpu_core.graph.expr import Array, Expr, Iota, call, reinterpret, select
 from tflgpu_core.ops.op import Op, resolve_axis
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known
@@ -29,7 +28,7 @@ _MERGE_WAYS = 16
 _MIN_BLOCK = 4
 
 
-def _order(x: Expr, largest: bool = True) -> Expr:
+def order_of(x: Expr, largest: bool = True) -> Expr:
     """Values in the range of int32 that are higher for the elements that win. Not for int64."""
     if x.dtype.kind != "f":
         order = x.cast(INT64) - 2**31 if x.dtype == np.uint32 else x.cast(INT64)
@@ -69,7 +68,7 @@ def _arg_extreme(op: Op, combiner: Combiner) -> Expr:
     if x.dtype == INT64:
         order = call("eq", x, op.builder.reduce(combiner, x, [axis])).cast(INT64)
     else:
-        order = _order(x, largest=combiner == "max")
+        order = order_of(x, largest=combiner == "max")
     best = op.builder.reduce("max", _keys(order, axis), [axis]).reshape(*shape)
     return _positions(best).cast(_index_type(op, 0, x.shape[axis]))
 
@@ -95,13 +94,13 @@ def _candidates(builder: Builder, order: Expr, count: int) -> Array:
     padded = builder.pad(builder.compute(order.cast(INT32)), [(0, 0), (0, -extent % block)], lowest)
     blocks = padded.reshape(rows, ceil_div(extent, block), block)
     maxima = builder.reduce("max", blocks, [2]).reshape(*blocks.shape[:2])
-    best = _top_positions(builder, maxima.cast(INT64), count)
+    best = top_positions(builder, maxima.cast(INT64), count)
     starts = best.reshape(rows, count, 1).cast(INT64) * block
     keys = _keys(builder.gather(blocks, best, 1, batch_axes=1).cast(INT64), 2, starts)
     return builder.compute(keys).reshape(rows, count * block)
 
 
-def _top_positions(builder: Builder, order: Expr, count: int) -> Array:
+def top_positions(builder: Builder, order: Expr, count: int) -> Array:
     """The first `count` positions of each row of a matrix, by descending order."""
     keys = _candidates(builder, order, count)
     if count == 1:
@@ -128,11 +127,11 @@ def top_k(op: Op) -> list[Expr]:
         positions = builder.full((rows.shape[0], count), 0, INT32)
     elif x.dtype == INT64:
         # The sort is stable, so sorting by the low halves and then by the high ones sorts by both.
-        by_low = _top_positions(builder, call("and", rows, _HALF - 1) - 2**31, extent)
+        by_low = top_positions(builder, call("and", rows, _HALF - 1) - 2**31, extent)
         high = call("shift_right", builder.gather(rows, by_low, 1, batch_axes=1), 32)
-        positions = builder.gather(by_low, _top_positions(builder, high, count), 1, batch_axes=1)
+        positions = builder.gather(by_low, top_positions(builder, high, count), 1, batch_axes=1)
     else:
-        positions = _top_positions(builder, _order(rows), count)
+        positions = top_positions(builder, order_of(rows), count)
     shape = (*x.shape[:-1], count)
     values = builder.gather(rows, positions, 1, batch_axes=1)
     return [values.reshape(*shape), positions.reshape(*shape).cast(_index_type(op, 1, extent))]

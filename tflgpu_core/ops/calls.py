@@ -81,13 +81,13 @@ def inline(
         raise Unsupported(f"its {role} must have no variable tensor: the CPU resets those as it allocates")
     scope = op.scope.nested(body, condition)
     passed = ["RESOURCE" if isinstance(item, Handle) else item.dtype.name.upper() for item in given]
-    taken = [body.tensors[index].type for index in body.inputs]
+    taken = [body.tensors[index].type.replace("BFLOAT16", "FLOAT32") for index in body.inputs]
     if passed != taken:
         raise InvalidModelError(
             f"it passes ({', '.join(passed)}) to a {role} that takes ({', '.join(taken)})"
         )
     for index, item in zip(body.inputs, given, strict=True):
-        scope.define(index, item)
+        scope.define(index, item, on_grid=body.tensors[index].type == "BFLOAT16")
     op.builder.budget.spend("ops", len(body.operators), "the ops that are inlined")
     for operator in body.operators:
         place = f"{operator} of subgraph {body.index}"

@@ -14,12 +14,14 @@ from ai_edge_litert import schema_py_generated as schema
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Builder, Unsupported
 from tflgpu_core.graph.expr import Array, Expr, Literal, call
-from tflgpu_core.ops._quantization import dequantize, quantize
+from tflgpu_core.ops import _bfloat16
+from tflgpu_core.ops._quantization import dequantize, dequantize_blocks, quantize
 from tflgpu_core.ops.variables import Handle, Variables, initial_state, tensor_handle
+from tflgpu_core.tflite.blockwise import blocks_of
 from tflgpu_core.tflite.checks import check_size
-from tflgpu_core.tflite.constants import constant_data, decoding_bytes
+from tflgpu_core.tflite.constants import decoding_bytes, dense_data
 from tflgpu_core.tflite.model import ABSENT, DTYPES, PACKED_BITS, Model, Operator, Subgraph, Tensor
-from tflgpu_kernels.primitives.formula import BOOL, FLOAT32, NDArray, Shape
+from tflgpu_kernels.primitives.formula import BOOL, FLOAT16, FLOAT32, NDArray, Shape
 
 _BYTES_PER_INT = 64  # In a Python list, or in the shape that is made of one.
 
@@ -131,17 +133,28 @@ class Scope:
             if tensor not in self._constants:
                 if tensor.sparsity or tensor.type in PACKED_BITS:  # Any other stays in the file.
                     self.builder.pay(memory=decoding_bytes(tensor))
-                self._constants[tensor] = Array.holding(constant_data(tensor))
+                data = dense_data(tensor)
+                is_wide = tensor.type == "BFLOAT16"
+                self._constants[tensor] = (
+                    _bfloat16.widen(self.builder, data) if is_wide else Array.holding(data)
+                )
             self._stored[index] = self._constants[tensor]
         return self._stored[index]
 
     def real(self, index: int) -> Array:
         tensor, stored = self.subgraph.tensors[index], self.stored(index)
-        if tensor.quantization is None:
+        blocks = blocks_of(self.subgraph, tensor)
+        if tensor.quantization is None and blocks is None and tensor.type != "FLOAT16":
             return stored
         known = self._real_constants if stored is self._constants.get(tensor) else self._real
         if tensor not in known or self.is_state(index):
-            known[tensor] = self.builder.compute(dequantize(self.builder, stored, tensor.quantization))
+            if blocks:
+                real: Expr = dequantize_blocks(self.builder, stored, blocks)
+            elif tensor.quantization:
+                real = dequantize(self.builder, stored, tensor.quantization)
+            else:
+                real = stored.cast(FLOAT32)
+            known[tensor] = self.builder.compute(real)
         return known[tensor]
 
     def add_input(self, index: int, shape: Shape) -> Array:
@@ -160,7 +173,7 @@ class Scope:
         check_size(tensor, result.shape, self.model.limits)
         if on_grid and result.dtype == FLOAT32:
             result = self._real[tensor] = self.builder.compute(result)
-        self._stored[index] = self._as_stored(tensor, result)
+        self._stored[index] = self._as_stored(tensor, result, on_grid)
 
     def update(self, index: int, result: Expr) -> None:
         """Gives a state tensor its next value. Any other is set anew before it is read again."""
@@ -170,9 +183,14 @@ class Scope:
                 self._declared(index), self._as_stored(tensor, result).reshape(*tensor.shape)
             )
 
-    def _as_stored(self, tensor: Tensor, result: Expr) -> Array:
-        if tensor.quantization is not None and result.dtype == FLOAT32:
-            result = quantize(self.builder, result, tensor.quantization, tensor.type)
+    def _as_stored(self, tensor: Tensor, result: Expr, on_grid: bool = False) -> Array:
+        if result.dtype == FLOAT32:
+            if tensor.quantization is not None:
+                result = quantize(self.builder, result, tensor.quantization, tensor.type)
+            elif tensor.type == "FLOAT16":
+                result = result.cast(FLOAT16)
+            elif tensor.type == "BFLOAT16" and not on_grid:
+                result = _bfloat16.nearest(result)
         if tensor.type not in DTYPES or result.dtype != DTYPES[tensor.type]:
             raise InvalidModelError(f"it computes {result.dtype}, but {tensor} is {tensor.type}")
         return self.builder.compute(result)
@@ -221,7 +239,7 @@ class Op:
         return self.scope.is_static(self.tensor(position).index)
 
     def input(self, position: int, rank: int | None = None) -> Array:
-        """The input's real values: floats, if it is quantised.
+        """The input's real values: float32, if it is quantised or a narrower float.
 
         The CPU computes on int32 and int64 as plain integers, whatever scale the file gives them.
         """

@@ -12,7 +12,7 @@ from tflgpu_core.graph.expr import Expr
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.rules import Rule, is_real
 from tflgpu_core.ops.variables import Handle
-from tflgpu_core.tflite.model import Operator
+from tflgpu_core.tflite.model import Operator, Tensor
 
 # Gives the real values of the op's outputs. Where an output is quantised, the caller rounds them.
 Lowering = Callable[[Op], Expr | Sequence[Expr | Handle]]
@@ -33,13 +33,17 @@ class OpDefinition:
             raise InvalidModelError(f"it has {len(op.operator.outputs)} outputs, not {len(results)}")
         for position, result in enumerate(results):
             output = op.output(position)
-            grid = output.quantization
             on_grid = (
                 self.moves_data
-                and grid is not None
-                and all(grid.matches(tensor.quantization) for tensor in op.tensors if is_real(tensor))
+                and is_real(output)
+                and all(_share_grid(output, each) for each in op.tensors if is_real(each))
             )
             op.scope.define(output.index, result, on_grid)
+
+
+def _share_grid(output: Tensor, other: Tensor) -> bool:
+    grid = output.quantization
+    return grid.matches(other.quantization) if grid else output.type == other.type == "BFLOAT16"
 
 
 # By whether the op is custom, and its name.

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tflgpu_core.ops.op import Op
-from tflgpu_core.tflite.model import Tensor
+from tflgpu_core.tflite.blockwise import blocks_of
+from tflgpu_core.tflite.model import NARROW_FLOATS, PACKED_BITS, Tensor
 
 
 @dataclass(frozen=True)
@@ -26,32 +27,36 @@ def known(position: int, role: str) -> Rule:
     )
 
 
+def is_float(tensor: Tensor) -> bool:
+    return tensor.type == "FLOAT32" or tensor.type in NARROW_FLOATS
+
+
 def is_real(tensor: Tensor) -> bool:
-    return tensor.type == "FLOAT32" or tensor.quantization is not None
+    return is_float(tensor) or tensor.quantization is not None
 
 
-@rule("the result must be float32 or quantised")
+@rule("the result must be a float or quantised")
 def real_result(op: Op) -> bool:
     return is_real(op.output())
 
 
-_DEVICE_TYPES = {"FLOAT32", "BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
-_TAKE_HANDLES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")
+_DEVICE_TYPES = {"BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
+# The other types, with the ops that take each.
+_TAKEN_BY = {"RESOURCE": ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")}
 
 
 @rule(
-    "tensors must be float32, bool or integers (not uint64); "
-    "float16 and int4 only as constants, except where float16 is cast to float32"
+    "tensors must be bool, floats of up to 32 bits or integers (not uint64); "
+    "integers of less than a byte only as constants"
 )
 def device_types(op: Op) -> bool:
-    types = [tensor.type for tensor in op.tensors]
-    if op.operator.name in ("CAST", "DEQUANTIZE") and types == ["FLOAT16", "FLOAT32"]:
-        return True
     constant = all(map(op.is_static, op.positions))
     return all(
         (constant or tensor.raw is not None)
-        if tensor.type in ("FLOAT16", "INT4")
-        else tensor.type in _DEVICE_TYPES or (tensor.type == "RESOURCE" and op.operator.name in _TAKE_HANDLES)
+        if tensor.type in PACKED_BITS
+        else is_float(tensor)
+        or tensor.type in _DEVICE_TYPES
+        or op.operator.name in _TAKEN_BY.get(tensor.type, ())
         for tensor in op.tensors
     )
 
@@ -60,12 +65,22 @@ def _with_intermediates(op: Op) -> list[Tensor]:
     return [*op.tensors, *(op.scope.subgraph.tensors[index] for index in op.operator.intermediates)]
 
 
-@rule("quantisation must be per tensor or per channel, not per block, multi-axis or custom")
+_TAKE_BLOCKS = ("FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP")
+
+
+@rule(
+    "quantisation must be per tensor or per channel, not multi-axis or custom; per block only for the "
+    f"constant weights of {', '.join(_TAKE_BLOCKS)} with a float result, "
+    "in blocks that divide their last axis"
+)
 def plain_quantization(op: Op) -> bool:
     specified = getattr(op.operator.options, "quantSpec", None)
-    return not any(tensor.details for tensor in _with_intermediates(op)) and (
-        specified is None or not len(specified)
-    )
+    detailed = [tensor for tensor in _with_intermediates(op) if tensor.details]
+    if detailed and op.operator.name in _TAKE_BLOCKS and op.has(1) and is_float(op.output()):
+        detailed = [
+            each for each in detailed if each is not op.tensor(1) or not blocks_of(op.scope.subgraph, each)
+        ]
+    return not detailed and (specified is None or not len(specified))
 
 
 @rule("scales must be finite, and only a tensor that declares its shape may have several")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tflgpu_core.errors import InvalidModelError, UsageError
 from tflgpu_core.limits import Limits
-from tflgpu_core.tflite.model import ABSENT, DTYPES, PACKED_BITS, Model, Subgraph, Tensor
+from tflgpu_core.tflite.model import ABSENT, DTYPES, PACKED_BITS, Model, Subgraph, Tensor, file_dtype
 from tflgpu_core.tflite.references import Referent, references
 from tflgpu_kernels.primitives.formula import Shape
 
@@ -54,7 +54,7 @@ def _check_tensor(tensor: Tensor) -> None:
     if min(tensor.shape, default=0) < 0:
         raise InvalidModelError(f"{tensor} has a negative dimension: {list(tensor.shape)}")
     if tensor.raw is not None and tensor.type in DTYPES and tensor.sparsity is None:
-        bits = PACKED_BITS.get(tensor.type, 8 * DTYPES[tensor.type].itemsize)
+        bits = PACKED_BITS.get(tensor.type, 8 * file_dtype(tensor.type).itemsize)
         needed = -(-tensor.size * bits // 8)
         if tensor.raw.size < needed:
             raise InvalidModelError(

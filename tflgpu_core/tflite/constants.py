@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core.errors import UnsafeModelError
-from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Tensor
+from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Tensor, file_dtype
 from tflgpu_kernels.primitives.formula import NDArray
 
 _DENSE = 0
@@ -20,8 +20,13 @@ def decoding_bytes(tensor: Tensor) -> int:
 
 def constant_data(tensor: Tensor) -> NDArray:
     """The tensor's values. A plain tensor's are a view of the file."""
+    return dense_data(tensor).astype(DTYPES[tensor.type], copy=False)
+
+
+def dense_data(tensor: Tensor) -> NDArray:
+    """Like `constant_data`, but bfloat16 stays as it is."""
     assert tensor.raw is not None
-    dtype = DTYPES[tensor.type]
+    dtype = file_dtype(tensor.type)
     values = tensor.raw[: tensor.raw.size // dtype.itemsize * dtype.itemsize].view(dtype)
     if bits := PACKED_BITS.get(tensor.type):
         # The first value is in the low bits. A shift up and back extends the sign.

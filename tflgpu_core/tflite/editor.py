@@ -25,7 +25,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tflgpu_core.limits import Budget
 from tflgpu_core.tflite._op_options import option_fields
-from tflgpu_core.tflite.model import ABSENT, Model
+from tflgpu_core.tflite.model import ABSENT, NARROW_FLOATS, Model
 from tflgpu_core.tflite.op_versions import TYPE_NAMES, op_version
 from tflgpu_core.tflite.references import Numbering, Referent, references, renumbered
 from tflgpu_core.tflite.writer import extract, serialize, unpack
@@ -216,7 +216,8 @@ class GraphEditor:
         """Makes the tensor a dense constant of this shape."""
         tensor = self.table.tensors[index]
         tensor.shape, tensor.shapeSignature, tensor.sparsity = list(data.shape), None, None
-        tensor.buffer = self.file.add_buffer(data)
+        narrow = NARROW_FLOATS.get(TYPE_NAMES.get(tensor.type, ""))
+        tensor.buffer = self.file.add_buffer(data.astype(narrow) if narrow else data)
 
     def op(self, name: str, *inputs: Any, version: int | None = None, **keywords: Any) -> Any:
         """Adds a builtin op, by default at the version that it needs, and returns its output.

@@ -21,6 +21,7 @@ from tflgpu_core.errors import InterpreterError, OutOfMemoryError, UsageError
 from tflgpu_core.extras import install_advice
 from tflgpu_core.limits import NO_LIMITS
 from tflgpu_core.options import check_choice
+from tflgpu_core.tflite.model import as_held, as_in_file
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_kernels.primitives.formula import NDArray, Shape
 
@@ -111,12 +112,15 @@ class CpuRunner:
         subgraph = self._subgraph
         if len(inputs) != len(subgraph.inputs):
             raise UsageError(f"the model takes {len(subgraph.inputs)} inputs, not {len(inputs)}")
+        inputs = [
+            as_in_file(subgraph.tensors[i], array) for i, array in zip(subgraph.inputs, inputs, strict=True)
+        ]
         with self._translating_errors():
             if self._signature is None:
                 self._invoke(inputs)
             else:
                 self._invoke_signature(inputs)
-            return [self._read(index) for index in subgraph.outputs]
+            return [as_held(self._read(index)) for index in subgraph.outputs]
 
     def _read(self, index: int) -> NDArray:
         try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from tflgpu_core.errors import InvalidModelError, UsageError
@@ -17,15 +18,23 @@ from tflgpu_kernels.primitives.formula import DType, NDArray, Shape
 Content = bytes | mmap.mmap
 ABSENT = -1  # The tensor index of an optional input that is left out.
 
-# The types that NumPy holds as they are. Sub-byte integers are widened to a byte when they are read.
+# The types that NumPy holds as they are. Sub-byte integers are widened to a byte when they are read, and
+# bfloat16 to float32.
 _NATIVE_TYPES = (
     *("BOOL", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16", "UINT32", "UINT64"),
     *("FLOAT16", "FLOAT32", "FLOAT64", "COMPLEX64", "COMPLEX128"),
 )
 DTYPES: dict[str, DType] = {name: np.dtype(name.lower()) for name in _NATIVE_TYPES}
 DTYPES |= {"INT4": DTYPES["INT8"], "INT2": DTYPES["INT8"], "UINT4": DTYPES["UINT8"]}
+DTYPES["BFLOAT16"] = DTYPES["FLOAT32"]
+NARROW_FLOATS = {"FLOAT16": np.dtype(np.float16), "BFLOAT16": np.dtype(ml_dtypes.bfloat16)}
 PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
 _SHOWN = 100  # Characters of a name, in a message.
+
+
+def file_dtype(type_name: str) -> DType:
+    """That in which a file holds such values, and LiteRT takes and gives them."""
+    return NARROW_FLOATS.get(type_name) or DTYPES[type_name]
 
 
 def shortened(name: str) -> str:
@@ -79,6 +88,14 @@ class Tensor:
 
     def __str__(self) -> str:
         return f"tensor {self.index} ({shortened(self.name)!r})" if self.name else f"tensor {self.index}"
+
+
+def as_in_file(tensor: Tensor, array: NDArray) -> NDArray:
+    return array.astype(ml_dtypes.bfloat16) if tensor.type == "BFLOAT16" else array
+
+
+def as_held(array: NDArray) -> NDArray:
+    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
 
 
 @dataclass(eq=False, slots=True)

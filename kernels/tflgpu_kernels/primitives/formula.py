@@ -20,6 +20,7 @@ INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
+COMPLEX64: DType = np.dtype(np.complex64)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

@@ -109,7 +109,7 @@ FUNCTIONS: dict[str, Function] = {
     "shift_right_rounding": Function(
         _shift_right_rounding, None, "({0} >> {1}) + (" + _ROUNDS_UP + " ? ({T})1 : ({T})0)"
     ),
-    # The 32 bits of the first argument, as the type of the second.
+    # The bits of the first argument, as the type of the second. Both have 32 bits, or both 64.
     "reinterpret": _for_all(lambda x, like: x.view(like.dtype), "as_{T}({0})"),
     "floor": Function(np.floor, "floor({0})"),
     "ceil": Function(np.ceil, "ceil({0})"),

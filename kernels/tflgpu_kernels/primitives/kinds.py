@@ -228,6 +228,34 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Scatter:
+    """Combines `[outer, extent, inner]` with updates `[outer, count, inner]`, at int32 indices `[count]`.
+
+    The updates of a row are taken in their order; with no combiner the last one stands. A bad index is
+    skipped. Each row looks through all the indices, unless they are promised to be `ascending`.
+    """
+
+    outer: int
+    extent: int
+    inner: int
+    count: int
+    combiner: Combiner | None
+    ascending: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.outer, self.extent, self.inner
+
+    @property
+    def operand_sizes(self) -> Shape:
+        return math.prod(self.shape), self.count, self.outer * self.count * self.inner
+
+    @property
+    def flops(self) -> int:
+        return self.outer * self.count * self.inner * bool(self.combiner)
+
+
+@dataclass(frozen=True)
 class Concat:
     """Joins operands `[rows, widths[i]]` side by side."""
 
@@ -295,7 +323,9 @@ class Merge:
         return self.rows * self.extent * self.ways * self.run.bit_length()
 
 
-Head = Conv | MatMul | Depthwise | Pool | Resample | Reduce | Softmax | Gather | Concat | Scan | Merge
+Head = (
+    Conv | MatMul | Depthwise | Pool | Resample | Reduce | Softmax | Gather | Scatter | Concat | Scan | Merge
+)
 
 
 @dataclass(frozen=True)

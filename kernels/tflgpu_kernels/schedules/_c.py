@@ -20,6 +20,7 @@ _STORAGE = {
     "int32": "int",
     "uint32": "uint",
     "int64": "long",
+    "complex64": "long",  # Such values are only moved, or taken apart by their bits.
 }
 
 

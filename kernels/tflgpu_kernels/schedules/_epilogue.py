@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tflgpu_kernels.primitives.formula import (
     BOOL,
+    FLOAT16,
     DType,
     Map,
     Shape,
@@ -69,7 +70,11 @@ class Epilogue:
             if source.kind == "f" and step.dtype.kind != "f":
                 arguments[0] = self._saturated(arguments[0], source, step.dtype)
             text = _c.convert(arguments[0], _c.register(source), _c.register(step.dtype), self.lanes)
-            return self._wrapped(text, step.dtype)
+            return (
+                f"nearest_half{self.lanes}({text})"
+                if step.dtype == FLOAT16
+                else self._wrapped(text, step.dtype)
+            )
         if step.op == "select":
             # A vector condition must be as wide as the values it chooses between.
             mask = "long" if source.itemsize == 8 else "int"

@@ -1,4 +1,4 @@
-"""Schedules of the primitives that do little per element: map, concat, gather, resample, scan and merge."""
+"""Schedules of the primitives that do little per element."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from tflgpu_kernels.primitives.formula import INT32, Map, Step, View
-from tflgpu_kernels.primitives.kinds import Concat, Gather, Merge, Resample, Scan
+from tflgpu_kernels.primitives.kinds import Concat, Gather, Merge, Resample, Scan, Scatter
 from tflgpu_kernels.schedules._grid import choose_lanes, make_grid
 from tflgpu_kernels.schedules.kernel import Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import render
@@ -35,6 +35,19 @@ def schedule_concat(primitive: Concat, spec: KernelSpec) -> Kernel:
 def schedule_gather(primitive: Gather, spec: KernelSpec) -> Kernel:
     grid = make_grid(math.prod(primitive.shape[:-1]), primitive.inner, spec.traits, cost=4)
     return render("gather", "gather.cl", spec, grid.launch, {"x": 0, "indices": 1}, grid=grid, op=primitive)
+
+
+def schedule_scatter(primitive: Scatter, spec: KernelSpec) -> Kernel:
+    """In place, the grid covers only the updates. Its vectors must then not overlap."""
+    lanes, rows = choose_lanes(primitive.inner, spec.traits), primitive.extent
+    if spec.in_place:
+        lanes, rows = math.gcd(lanes, primitive.inner), primitive.count
+    search = primitive.count.bit_length() if primitive.ascending else primitive.count
+    grid = make_grid(primitive.outer * rows, primitive.inner, spec.traits, cost=2 + search, lanes=lanes)
+    pointers = {"x": 0, "indices": 1, "updates": 2}
+    return render(
+        "scatter", "scatter.cl", spec, grid.launch, pointers, grid=grid, op=primitive, in_place=spec.in_place
+    )
 
 
 def schedule_resample(primitive: Resample, spec: KernelSpec) -> Kernel:

@@ -49,6 +49,7 @@ class KernelSpec:
     store: View | None = None  # Where the result goes in its buffer, if not row by row from the start.
     by_line: bool = False  # Whether the second axis of the work-items must be the lines of the result.
     ring: int = 0  # If not 0, line `i` of the image is at line `i % ring` of its buffer.
+    in_place: bool = False  # Whether the result's buffer is the first operand's.
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from tflgpu_kernels.primitives.kinds import (
     Reduce,
     Resample,
     Scan,
+    Scatter,
     Softmax,
     Window,
 )
@@ -33,6 +34,7 @@ from tflgpu_kernels.schedules._streaming import (
     schedule_merge,
     schedule_resample,
     schedule_scan,
+    schedule_scatter,
 )
 from tflgpu_kernels.schedules._window import schedule_window
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, KernelSpec, Operand
@@ -49,6 +51,7 @@ class Problem:
     store: View | None = None
     by_line: bool = False
     ring: int = 0
+    in_place: bool = False
 
     def kernel(self, choice: int = 0) -> Kernel:
         primitive = self.primitive
@@ -58,9 +61,8 @@ class Problem:
             tail = primitive
         else:
             tail = Map(primitive.shape, (Step("head", self.result),))
-        spec = KernelSpec(
-            self.operands, tail, self.result, self.traits, choice, self.store, self.by_line, self.ring
-        )
+        layout = self.store, self.by_line, self.ring, self.in_place
+        spec = KernelSpec(self.operands, tail, self.result, self.traits, choice, *layout)
         return _schedule(primitive, spec)
 
 
@@ -94,6 +96,8 @@ def _schedule(primitive: Primitive, spec: KernelSpec) -> Kernel:
             return schedule_resample(head, spec)
         case Gather():
             return schedule_gather(head, spec)
+        case Scatter():
+            return schedule_scatter(head, spec)
         case Concat():
             return schedule_concat(head, spec)
         case Scan():

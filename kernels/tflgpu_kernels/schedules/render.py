@@ -162,6 +162,9 @@ def link(kernels: Sequence[Kernel], traits: DeviceTraits, dispatched: bool = Fal
         is_cpu=traits.is_cpu,
         dispatched=dispatched,
         in_half=any(kernel.computes_in_half for kernel in kernels),
+        half_roundings=[
+            n for n in (1, 2, 4, 8, 16) if any(f"nearest_half{n}(" in source for source in names)
+        ],
     )
     definitions = [source.replace(NAME, name) for source, name in names.items()]
     return "\n".join([prelude, *definitions]), [names[kernel.source] for kernel in kernels]

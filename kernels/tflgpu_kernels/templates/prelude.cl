@@ -39,6 +39,17 @@ UNALIGNED_ALL(short) UNALIGNED_ALL(ushort) UNALIGNED_ALL(char) UNALIGNED_ALL(uch
 #define ATAN2 atan2
 #endif
 
+{% for n in half_roundings %}
+{% set F, I = ("float%d" % n, "int%d" % n) if n > 1 else ("float", "int") %}
+// Adding 2^13 times the number's power of two pushes out the bits that a half lacks.
+static inline __attribute__((always_inline)) {{ F }} nearest_half{{ n }}(const {{ F }} x) {
+  const {{ I }} bits = as_{{ I }}(x), power = bits & 0x7F800000;
+  const {{ F }} large = as_{{ F }}(MIN(MAX(power, ({{ I }})0x38800000), ({{ I }})0x47800000) + 0x06800000);
+  const {{ F }} size = as_{{ F }}(bits & 0x7FFFFFFF) + large - large;
+  return as_{{ F }}(as_{{ I }}(size > 65504.0f ? ({{ F }})INFINITY : size) | (bits & ~0x7FFFFFFF));
+}
+
+{% endfor %}
 #if {{ is_cpu | int }} && defined(__clang__) && defined(__F16C__)
 // PoCL's vload_halfN and vstore_halfN take the address to be aligned to the vector, and crash if it is not.
 #define NARROW4(v) __builtin_astype(__builtin_ia32_vcvtps2ph(v, 0), short8).lo

@@ -15,7 +15,7 @@ from tflgpu_core.planning.plan import Plan
 from tflgpu_core.targets.base import Delegation
 from tflgpu_core.targets.litert_gpu._log import Log, captured_log
 from tflgpu_core.tflite.editor import GraphEditor
-from tflgpu_core.tflite.model import DTYPES, Subgraph, Tensor
+from tflgpu_core.tflite.model import DTYPES, Subgraph, Tensor, as_held, as_in_file, file_dtype
 from tflgpu_kernels.primitives.formula import NDArray
 
 TENSOR_NAME = re.compile(r'(?:[Tt]ensor )?"?\btflgpu_(\d+)\b"?')
@@ -83,8 +83,8 @@ class Runner:
         with captured_log() as read_log:
             try:
                 # Values travel as bytes, since LiteRT's Python buffers know only some of the dtypes.
-                for buffer, array in zip(self._input_buffers, inputs, strict=True):
-                    buffer.write(np.ravel(array).view(np.uint8))
+                for buffer, tensor, array in zip(self._input_buffers, self._inputs, inputs, strict=True):
+                    buffer.write(np.ravel(as_in_file(tensor, array)).view(np.uint8))
                 self._compiled.run_by_index(self._signature, self._input_buffers, self._output_buffers)
                 return [_read(*pair) for pair in zip(self._output_buffers, self._outputs, strict=True)]
             except (RuntimeError, ValueError) as error:
@@ -98,6 +98,6 @@ class Runner:
 def _read(buffer: Any, tensor: Tensor) -> NDArray:
     if tensor.type not in DTYPES:
         raise ValueError(f"{tensor} is {tensor.type}, which is no array")
-    shape, dtype = buffer.get_tensor_details()["shape"], DTYPES[tensor.type]
+    shape, dtype = buffer.get_tensor_details()["shape"], file_dtype(tensor.type)
     raw: NDArray = buffer.read(math.prod(shape) * dtype.itemsize, np.uint8)
-    return raw.view(dtype).reshape(shape)
+    return as_held(raw.view(dtype).reshape(shape))

@@ -33,9 +33,18 @@ class BufferAssignment:
 
     def settle(self, value: Value, writer: Node) -> Ref:
         """The first node that writes a value decides its type."""
-        half = self.is_half(writer) and value.dtype == FLOAT32 and value not in self._unrounded
-        self.offer(value, Ref(Value(value.shape, FLOAT16) if half else value))
+        self.offer(value, Ref(Value(value.shape, FLOAT16) if self._rounds(value, writer) else value))
         return self[value]
+
+    def inherit(self, node: Node, in_place: bool) -> None:
+        """An update is stored as what it updates is, unless that is narrower than it may be."""
+        base, output = self[node.inputs[0]], node.output
+        if base.block.dtype == output.dtype or self._rounds(output, node):
+            own = output if base.block.dtype == output.dtype else Value(output.shape, FLOAT16)
+            self.offer(output, base if in_place else Ref(own))
+
+    def _rounds(self, value: Value, writer: Node) -> bool:
+        return self.is_half(writer) and value.dtype == FLOAT32 and value not in self._unrounded
 
     @contextlib.contextmanager
     def on_trial(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from tflgpu_core.targets.opencl.codegen._buffer_assignment import BufferAssignme
 from tflgpu_core.targets.opencl.codegen.code import Call, Ref, block_bytes
 from tflgpu_core.targets.opencl.codegen.locality import Placement
 from tflgpu_kernels.primitives.formula import FLOAT16, FLOAT32, DType, NDArray, Shape
+from tflgpu_kernels.primitives.kinds import Scatter
 from tflgpu_kernels.schedules.chain import Chain, ring_lines, schedule_chain
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, Operand
 from tflgpu_kernels.schedules.problem import Problem
@@ -26,9 +27,10 @@ _SAMPLES = 256
 
 
 class ConstantPool:
-    """Keeps one copy of the weights that several kernels pack alike, as the steps of an unrolled loop do."""
+    """Keeps one copy of the weights that several kernels pack alike, as the steps of an unrolled loop do.
 
-    """Looks arrays up by a sample, so that weights which occur once are not read through."""
+    It looks arrays up by a sample, so that weights which occur once are not read through.
+    """
 
     def __init__(self) -> None:
         self._blocks: dict[tuple[Shape, DType, bytes], Value] = {}
@@ -45,11 +47,16 @@ class Scheduler:
         self._buffers, self._choose = buffers, choose
         self._constants = ConstantPool()
         self.placements: dict[Value, Placement] = {}
+        self.in_place: set[Value] = set()
 
     def call(self, node: Node, traits: DeviceTraits, by_line: bool = False, ring: int = 0) -> Call:
         buffers, output = self._buffers, node.output
         whole, store = self.placements.get(output, (output, None))
-        refs, result = [buffers[value] for value in node.inputs], buffers.settle(whole, node)
+        refs = [buffers[value] for value in node.inputs]
+        if isinstance(node.primitive, Scatter) and whole is output:
+            buffers.inherit(node, in_place=output in self.in_place)
+        result = buffers.settle(whole, node)
+        in_place = output in self.in_place and result == refs[0]
         if buffers.is_half(node) and node.kind in WEIGHTED:
             weights = node.inputs[1]
             if weights.data is not None and weights.dtype == FLOAT32:
@@ -60,7 +67,7 @@ class Scheduler:
             for value, ref in zip(node.inputs, refs, strict=True)
         )
         kernel = self._choose(
-            Problem(node.primitive, operands, result.block.dtype, traits, store, by_line, ring)
+            Problem(node.primitive, operands, result.block.dtype, traits, store, by_line, ring, in_place)
         )
         arguments, moved = [], output.size * result.block.dtype.itemsize
         for item in kernel.arguments:
@@ -70,6 +77,8 @@ class Scheduler:
             else:
                 arguments.append(Ref(self._constants.block(item)))
                 moved += block_bytes(arguments[-1].block)
+        if in_place:
+            moved = 2 * node.inputs[2].size * result.block.dtype.itemsize
         kernel = replace(kernel, arguments=tuple(range(len(arguments))))  # Lets go of repeated weights.
         return Call(kernel, (*arguments, result), node.sources, node.primitive.flops, moved)
 

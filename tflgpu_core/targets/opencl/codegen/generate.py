@@ -11,7 +11,7 @@ from tflgpu_core.targets.opencl.codegen._repeats import repeat
 from tflgpu_core.targets.opencl.codegen._state import with_state
 from tflgpu_core.targets.opencl.codegen.calls import Chooser, Scheduler
 from tflgpu_core.targets.opencl.codegen.code import Code, Instruction, Repeat
-from tflgpu_core.targets.opencl.codegen.locality import Links, dissolve_concats, find_chains
+from tflgpu_core.targets.opencl.codegen.locality import Links, dissolve_concats, find_chains, updated_in_place
 from tflgpu_kernels.schedules.kernel import DeviceTraits
 from tflgpu_kernels.schedules.loop import runs_best_in_one_kernel
 from tflgpu_kernels.schedules.problem import Problem
@@ -39,6 +39,8 @@ class _Generator:
     def run(self, graph: Graph, depth: int, traits: DeviceTraits) -> list[Instruction]:
         nodes, placements = dissolve_concats(graph)
         self._scheduler.placements |= placements
+        if not depth:  # A loop's values must last for its next step.
+            self._scheduler.in_place = updated_in_place(graph, nodes) - placements.keys()
         instructions: list[Instruction] = []
         for each in nodes if traits.staged else find_chains(graph, nodes, traits):
             if isinstance(each, Links):

@@ -1,4 +1,4 @@
-"""Finds the values that need no buffer of their own: those inside a chain, and the parts of a concat."""
+"""Finds the values that need no buffer of their own: inside a chain, in a concat, or updated in place."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_kernels.primitives.formula import Shape, View, row_major_strides
-from tflgpu_kernels.primitives.kinds import MAX_OPERANDS, Concat, Depthwise, Fused
+from tflgpu_kernels.primitives.kinds import MAX_OPERANDS, Concat, Depthwise, Fused, Scatter
 from tflgpu_kernels.schedules.chain import Chain, feeds_by_line, follows_by_line
 from tflgpu_kernels.schedules.kernel import DeviceTraits
 
@@ -67,6 +67,27 @@ def _within(concat: Concat, start: int, width: int, shape: Shape) -> View | None
     return View(
         start, (*(stride if stride < width else stride // width * pitch for stride in strides[:-1]), 1)
     )
+
+
+def updated_in_place(graph: Graph, nodes: list[Node | Loop]) -> set[Value]:
+    """The results of scatters whose operand nothing needs afterwards, so that they can overwrite it."""
+    last_reader = {value: node for node in nodes for value in node.inputs}
+    following = {
+        base: node.output
+        for node in nodes
+        if isinstance(node, Node) and isinstance(node.primitive, Scatter)
+        for base in node.inputs[:1]
+        if last_reader[base] is node and base.data is None and base not in (*graph.outputs, *node.inputs[1:])
+    }
+    results = set(following.values())
+    # A variable's place may hold nothing but its own values.
+    for old, new, _ in zip(graph.inputs[::-1], graph.outputs[::-1], graph.variables, strict=False):
+        last = old
+        while last in following:
+            last = following[last]
+        if last is not new and old in following:
+            results.remove(following[old])
+    return results
 
 
 def find_chains(graph: Graph, nodes: list[Node | Loop], traits: DeviceTraits) -> list[Node | Loop | Links]:
