@@ -9,12 +9,14 @@ A build on the device costs far more than a run, so let many independent ops sha
 """
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from tflgpu_core.tflite.editor import GraphEditor
+from tflgpu_core.tflite.model import PACKED_BITS
 
 
 class GraphBuilder(GraphEditor):
-    """Adds seeded constants and int4 ones."""
+    """Adds seeded constants, packed ones and blockwise ones."""
 
     def __init__(self, file, rng):
         super().__init__(file)
@@ -24,11 +26,26 @@ class GraphBuilder(GraphEditor):
         return GraphBuilder(self.file, self.rng)
 
     def constant(self, values, dtype=None, **keywords):
-        if not (isinstance(dtype, str) and dtype == "int4"):
+        if not (bits := PACKED_BITS.get(str(dtype).upper())):
             return super().constant(values, dtype, **keywords)
         array = np.asarray(values)
-        nibbles = np.append(array.ravel(), [0] * (array.size % 2)).astype(np.uint8) & 15
-        return self.tensor(array.shape, dtype, data=(nibbles[::2] | nibbles[1::2] << 4).tobytes(), **keywords)
+        fields = np.pad(array.ravel(), (0, -array.size % (8 // bits))).astype(np.uint8) & (1 << bits) - 1
+        packed = (fields.reshape(-1, 8 // bits) << np.arange(0, 8, bits)).sum(1).astype(np.uint8)
+        return self.tensor(array.shape, dtype, data=packed.tobytes(), **keywords)
+
+    def with_details(self, tensor, details):
+        kind = getattr(schema.QuantizationDetails, type(details).__name__[:-1])
+        self.table.tensors[tensor.index].quantization = schema.QuantizationParametersT(
+            detailsType=kind, details=details
+        )
+        return tensor
+
+    def blockwise(self, steps, dtype, block, scales, zero_points=None):
+        """`block` is a shape, or a size for the older form. The tables are tensors or arrays."""
+        tables = [self.constant(x) if isinstance(x, np.ndarray) else x for x in (scales, zero_points)]
+        sizes = (block, None) if isinstance(block, int) else (0, list(block))
+        details = schema.BlockwiseQuantizationT(*(table.index if table else -1 for table in tables), *sizes)
+        return self.with_details(self.constant(steps, dtype), details)
 
     def random(self, shape, dtype="float32", *, low=None, high=None, **keywords):
         """A seeded constant, uniform in [low, high]: by default ±1, or what an integer type holds of ±127."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
+from tflgpu_core._compiled_model import CompiledModel
 from tflgpu_core.conversion.proof.setting import ProofSetting
 from tflgpu_core.conversion.result import Conversion
 from tflgpu_core.errors import DeviceError, UsageError
@@ -21,29 +21,10 @@ from tflgpu_core.options import (
     OpChoice,
     PlanOptions,
 )
-from tflgpu_core.planning.plan import Coverage, make_plan
+from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.targets.opencl.runtime.devices import choose_device
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.tflite.reader import ModelSource, read_model
-from tflgpu_kernels.primitives.formula import NDArray
-
-if TYPE_CHECKING:
-    from tflgpu_core.targets.opencl.executable import Executable, Inputs
-
-
-class CompiledModel:
-    """What `compile_model` returns. Calls from several threads take turns."""
-
-    def __init__(self, executable: Executable, coverage: Coverage) -> None:
-        self._executable, self.coverage = executable, coverage
-
-    def run(self, inputs: Inputs) -> list[NDArray]:
-        """Takes arrays in the file's input order, or by name; gives new arrays in its output order."""
-        return self._executable.run(inputs)
-
-    def reset(self) -> None:
-        """Restores the state that the model had before its first run."""
-        self._executable.reset()
 
 
 def compile_model(
@@ -70,7 +51,7 @@ def compile_model(
         device: An index from `tflgpu devices`, "gpu", "cpu", or part of a name. By default the first
             that works; a warning names each broken GPU or driver that was passed over.
         schedule: "cpu" or "gpu" to force one. By default the device's type decides.
-        signature: The signature to compile. By default subgraph 0.
+        signature: The one that `run` runs. By default subgraph 0.
         input_shapes: Shapes by input name, or one per input. By default the file's own.
         keep_on_cpu: Op names, such as "SOFTMAX", and node indices that must stay off the device.
         max_partitions: How many partitions to delegate, largest first. By default all; for "classic", 1.
@@ -92,7 +73,7 @@ def compile_model(
             profile, signature, input_shapes, keep_on_cpu, max_partitions, quantized_ops, keep_fp32, largest
         ),
     )
-    return CompiledModel(OpenCl(chosen, options).load(plan), plan.coverage)
+    return CompiledModel(OpenCl(chosen, options), plan)
 
 
 def convert_model(

@@ -14,6 +14,7 @@ from fuzz.seeds import seeds
 from judging import judge
 from tflgpu_core import compile_model
 from tflgpu_core.errors import InvalidModelError, UsageError
+from tflgpu_core.options import PlanOptions
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.tflite import writer
 from tflgpu_core.tflite.callees import check_calls
@@ -131,14 +132,6 @@ def test_the_shared_models_survive_writing_and_cutting(folder):
         check_round_trip(path.read_bytes())
 
 
-def with_details(m, tensor, details):
-    kind = getattr(schema.QuantizationDetails, type(details).__name__[:-1])
-    m.table.tensors[tensor.index].quantization = schema.QuantizationParametersT(
-        detailsType=kind, details=details
-    )
-    return tensor
-
-
 @pytest.mark.parametrize("inline_bytes", [0, 1 << 20])
 def test_every_rare_part_of_the_schema_survives(m, monkeypatch, inline_bytes):
     monkeypatch.setattr(writer, "_MAX_INLINE", inline_bytes)
@@ -148,7 +141,7 @@ def test_every_rare_part_of_the_schema_survives(m, monkeypatch, inline_bytes):
     m.random((5,))
     scales, zeros = m.random((2, 2), "float16"), m.random((2, 2), "int8")
     operands = [
-        with_details(m, m.random((2, 4), "int4"), details)
+        m.with_details(m.random((2, 4), "int4"), details)
         for details in (
             schema.BlockwiseQuantizationT(scales.index, zeros.index, 2),
             schema.MultiAxisQuantizationT(zeros.index, -1, 2, [0, 1]),
@@ -181,11 +174,11 @@ def test_every_rare_part_of_the_schema_survives(m, monkeypatch, inline_bytes):
 
 def blockwise(m, shape, scales=None):
     scales = scales or m.random((shape[0], shape[1] // 32), "float16", low=0.01, high=0.1)
-    return with_details(m, m.random(shape, "int4"), schema.BlockwiseQuantizationT(scales.index, -1, 32))
+    return m.with_details(m.random(shape, "int4"), schema.BlockwiseQuantizationT(scales.index, -1, 32))
 
 
 def language_model(m):
-    """Blockwise ops on the CPU, with ops on the device between them."""
+    """Blockwise ops, with others between them."""
     tokens = m.op("MINIMUM", m.input((3,), "int32"), 7, shape=(3,))
     x = m.op("EMBEDDING_LOOKUP", tokens, blockwise(m, (8, 64)), shape=(3, 64), dtype="float32", version=4)
     x = m.op("NEG", x, shape=(3, 64))
@@ -193,16 +186,17 @@ def language_model(m):
     return m.build(m.op("TANH", y, shape=(3, 16)))
 
 
-def test_blockwise_weights_give_litert_s_values(m, device):
+def test_blockwise_ops_that_are_cut_out_keep_their_scales(m, device):
     content, tokens = language_model(m), [np.int32([5, 0, 7])]
-    model = compile_model(content, device=device.index)
+    model = compile_model(content, device=device.index, keep_on_cpu=["EMBEDDING_LOOKUP", "FULLY_CONNECTED"])
     assert model.coverage.gpu_ops == 3
     np.testing.assert_allclose(model.run(tokens), CpuRunner(content, "xnnpack", 1).run(tokens), atol=1e-5)
     assert judge(content, device).status == "passed"
 
 
 def test_ops_that_are_isolated_keep_their_scales(m):
-    plan, tokens = make_plan(read_model(content := language_model(m))), np.int32([5, 0, 7])
+    content, tokens = language_model(m), np.int32([5, 0, 7])
+    plan = make_plan(read_model(content), PlanOptions(keep_on_cpu=["EMBEDDING_LOOKUP", "FULLY_CONNECTED"]))
     trace = trace_cpu(plan, [[tokens]], "builtin")
     isolated = isolate(trace, sites_of(trace, plan.subgraph.operators), joined=True)
     np.testing.assert_array_equal(litert(isolated.plan.model.content, tokens), litert(content, tokens))
@@ -219,7 +213,7 @@ def test_scales_that_arrive_at_run_time_reach_the_cpu(m, device):
 
 def test_details_on_any_tensor_keep_an_op_off_the_device(m):
     x = m.input((2, 4))
-    m.op("NEG", with_details(m, m.input((2,)), schema.CustomQuantizationT([1])))
+    m.op("NEG", m.with_details(m.input((2,)), schema.CustomQuantizationT([1])))
     y = m.op("FULLY_CONNECTED", x, m.random((3, 4)), None, quant_spec=[1, 2])
     assert [op.reasons[0][:20] for op in make_plan(read_model(m.build(y))).ops] == [
         "quantisation must be"

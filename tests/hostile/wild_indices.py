@@ -13,6 +13,7 @@ from models import ModelBuilder
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.planning.transform import transform
 from tflgpu_core.targets.opencl.runtime.program import Program, traits_of
+from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_core.tflite.reader import read_model
 
 
@@ -64,7 +65,8 @@ if __name__ == "__main__":
     assert plan.coverage.gpu_ops == plan.coverage.total_ops, [op for op in plan.ops if op.reasons]
     (graph,), device = transform(plan).graphs, cl.get_platforms()[0].get_devices()[0]
     for schedule in ("cpu", "gpu"):
-        program = Program([graph], device, traits_of(device, schedule), "fp32", share_memory=False)
+        traits = traits_of(device, schedule)
+        program = Program([graph], device, traits, "fp32", Residents(device, traits, share_memory=False))
         for _ in range(12):
             program.executors[0].run([wild(rng, value) for value in graph.inputs])
     print(device.platform.name)

@@ -11,12 +11,14 @@ from tflgpu_core.graph.interpret import interpret
 from tflgpu_core.graph.loops import scan
 from tflgpu_core.passes.pipeline import run_passes
 from tflgpu_core.targets.opencl.runtime.program import Program, traits_of
+from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64
 from tflgpu_kernels.primitives.kinds import (
     Conv,
     Depthwise,
     MatMul,
     Merge,
+    PackedMatMul,
     Pool,
     Resample,
     Scan,
@@ -84,6 +86,12 @@ def sample_graph(inner=False):
             Conv(x.shape, Window((1, 1), window.output), 5), [x, b.constant(random(11 * 5))], FLOAT32
         )
 
+    def packed(primitive):
+        _, words, blocks, *_ = primitive.operand_sizes
+        scales = (random(blocks) / 2**primitive.bits).astype(np.float16)
+        zero_points = [rng.integers(-2, 2, blocks, np.int8)] * primitive.has_zero_points
+        return head(primitive, rng.integers(-(2**31), 2**31, words, np.int32), scales, *zero_points)
+
     def scatters(rows, combiner, ascending):
         """The second may overwrite its operand, and the first may not."""
         x, at = given(random(2, 7, 11)), given(np.array(rows, INT32))
@@ -119,6 +127,9 @@ def sample_graph(inner=False):
         b.matmul(given(random(60, 64)), bytes_(64, 60)),
         b.emit(Scan(3, 7, 11, exclusive=True, reverse=True), [given(random(3, 7, 11))], FLOAT32),
         b.emit(Merge(2, 13, 1, 4, 3), [given(rng.permutation(26).astype(INT64))], INT64),
+        packed(PackedMatMul(1, 1, 96, 80, 4, 32, has_zero_points=False)),
+        packed(PackedMatMul(2, 13, 24, 48, 8, 8, has_zero_points=True)),
+        packed(PackedMatMul(1, 61, 80, 64, 2, 16, has_zero_points=True)),
         *scatters([3, -1, 0, 3, 7, 3], "add", ascending=False),
         *scatters([-4, 0, 2, 2, 6, 9], None, ascending=True),
         *recurrence(3, 19),
@@ -149,7 +160,9 @@ def check(device, target, precision="fp32", choice=0, **changes):
     described = describe(device, target, **changes)
     share = described.dispatched and device.platform.name != "Oclgrind"  # It sees overruns of whole buffers.
     with chaining_small_tensors():
-        program = Program([graph], device, described, precision, share_memory=share, choose=pick)
+        program = Program(
+            [graph], device, described, precision, Residents(device, described, share), choose=pick
+        )
     # A half has 11 bits, and the errors of up to 261 weights add up.
     tolerance = 2e-3 if precision == "fp16" else 1e-5
     for actual, expected in zip(program.executors[0].run(inputs), interpret(graph, inputs), strict=True):

@@ -15,6 +15,7 @@ from tflgpu_core.graph.builder import Builder
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime import program as program_module
 from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher
+from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_core.targets.opencl.tuning.trial import Trial
 from tflgpu_kernels.primitives.formula import FLOAT32
 from tflgpu_kernels.schedules import dispatch as dispatch_module
@@ -39,8 +40,9 @@ def half_arithmetic(device, target):
     )
     graph, inputs = sampler.sample_graph(inner=True)
     with _edited(lambda source: casts + re.sub(r"\bhalf(\d*)\b", r"short\1", source)):
+        described = sampler.describe(device, target, half_arithmetic=True)
         program = program_module.Program(
-            [graph], device, sampler.describe(device, target, half_arithmetic=True), "fp16", False
+            [graph], device, described, "fp16", Residents(device, described, False)
         )
     assert program.arithmetic == "fp16"
     program.executors[0].run(inputs)
@@ -100,7 +102,9 @@ def _negate(device, target):
     b = Builder()
     x = b.input((20_003,), FLOAT32)
     described = sampler.describe(device, target, dispatched=True)
-    program = program_module.Program([b.graph([x], [b.compute(-x)])], device, described, "fp32", False)
+    program = program_module.Program(
+        [b.graph([x], [b.compute(-x)])], device, described, "fp32", Residents(device, described, False)
+    )
     program.executors[0].run([np.ones(x.shape, FLOAT32)])
 
 

@@ -126,7 +126,7 @@ def test_float16_crosses_from_the_cpu_to_the_device(device):
     content = m.build(
         m.op("CAST", m.op("CAST", m.input((3, 9)), dtype="float16", shape=(3, 9)), dtype="float32")
     )
-    compiled = OpenCl(device).load(plan := make_plan(read_model(content)))
+    compiled = OpenCl(device).load(plan := make_plan(read_model(content), PlanOptions(keep_on_cpu=[0])))
     x = np.linspace(-1, 1, 27, dtype=np.float32).reshape(3, 9)
     assert plan.coverage.gpu_ops == 1
     np.testing.assert_array_equal(compiled.run([x])[0], x.astype(np.float16))

@@ -12,7 +12,16 @@ from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array
 from tflgpu_core.graph.ir import Node, Value
 from tflgpu_kernels.primitives.formula import Map, Step, View
-from tflgpu_kernels.primitives.kinds import Concat, Conv, Depthwise, Gather, MatMul, Pool, Reduce
+from tflgpu_kernels.primitives.kinds import (
+    Concat,
+    Conv,
+    Depthwise,
+    Gather,
+    MatMul,
+    PackedMatMul,
+    Pool,
+    Reduce,
+)
 
 # A result for all steps that is larger than this costs more in memory than it saves in time.
 _MAX_ELEMENTS = 1 << 25
@@ -31,7 +40,7 @@ def for_all_steps(builder: Builder, node: Node, sequences: Mapping[Value, Array]
             pitches = [value.size * (value in sequences) for value in node.inputs]
             formula = tuple(_with_time_axis(step, pitches, steps) for step in primitive.steps)
             return builder.emit(Map((steps, *primitive.shape), formula), operands, dtype)
-        case MatMul(batch=1) if only_first:
+        case MatMul(batch=1) | PackedMatMul(batch=1) if only_first:
             return builder.emit(replace(primitive, rows=steps * primitive.rows), operands, dtype)
         case Conv() | Depthwise() | Pool() if only_first:
             image = (steps * primitive.image[0], *primitive.image[1:])

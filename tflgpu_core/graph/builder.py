@@ -54,8 +54,9 @@ def require_addressable(elements: int) -> None:
 
 
 class Builder:
-    def __init__(self, budget: Budget | None = None) -> None:
+    def __init__(self, budget: Budget | None = None, *, packs_weights: bool = True) -> None:
         self.budget = budget or Budget()
+        self.packs_weights = packs_weights  # Only our own kernels can unpack them.
         self.source = -1  # The op being lowered.
         self._nodes: list[Node | Loop] = []
         self._positions: dict[Value, int] = {}

@@ -12,6 +12,7 @@ import numpy as np
 from tflgpu_kernels.primitives.formula import DType, Map, NDArray, Shape, Step, View, whole_box
 from tflgpu_kernels.primitives.functions import FUNCTIONS, convertible
 from tflgpu_kernels.primitives.kinds import (
+    PANEL,
     Combiner,
     Concat,
     Conv,
@@ -20,6 +21,7 @@ from tflgpu_kernels.primitives.kinds import (
     Gather,
     MatMul,
     Merge,
+    PackedMatMul,
     Pool,
     Primitive,
     Reduce,
@@ -75,6 +77,8 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
         case MatMul():
             right = operands[1].reshape(op.batch, -1, op.columns).astype(operands[0].dtype, copy=False)
             return np.asarray(operands[0].reshape(op.batch, op.rows, -1) @ right)
+        case PackedMatMul():
+            return np.asarray(operands[0].reshape(op.batch, op.rows, -1) @ _unpacked(op, *operands[1:]))
         case Depthwise():
             taps = _taps(operands[0].reshape(op.image), op.window, 0)
             products = (
@@ -186,6 +190,22 @@ def _conv(op: Conv, image: NDArray, weights: NDArray) -> NDArray:
         for tap, matrix in zip(taps, by_tap, strict=True)
     )
     return np.asarray(sum(products)).swapaxes(0, 1)
+
+
+def _unpacked(
+    op: PackedMatMul, words: NDArray, scales: NDArray, zero_points: NDArray | None = None
+) -> NDArray:
+    def by_block(operand: NDArray) -> NDArray:
+        panels = operand.reshape(op.batch, op.columns // PANEL, -1, PANEL)
+        return panels.swapaxes(1, 2).reshape(op.batch, op.blocks, -1, op.columns)
+
+    shifts = np.arange(32 - op.bits, -1, -op.bits, dtype=np.int32)[:, None]
+    steps = (by_block(words)[..., None, :] << shifts) >> (32 - op.bits)
+    weights = steps.reshape(op.batch, op.blocks, op.block, op.columns).astype(np.float32)
+    if zero_points is not None:
+        weights -= by_block(zero_points)
+    weights *= by_block(scales)
+    return np.asarray(weights.reshape(op.batch, op.depth, op.columns))
 
 
 def _scan(op: Scan, x: NDArray) -> NDArray:

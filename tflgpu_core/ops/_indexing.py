@@ -7,18 +7,17 @@ from collections.abc import Sequence
 
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.expr import Array, Expr, Iota, Literal, call, clamp, select
+from tflgpu_core.ops import _packed
 from tflgpu_core.ops.op import Op, resolve_axis
 from tflgpu_core.ops.operands import indices, moved, outside
 from tflgpu_core.ops.registry import lowers
-from tflgpu_core.ops.rules import rule
+from tflgpu_core.ops.rules import is_float, rule
 from tflgpu_core.tflite.model import DTYPES
 from tflgpu_kernels.primitives.formula import BOOL, FLOAT32, INT32, INT64, Shape
 
 
-def _checked_gather(op: Op, x: Array, picks: Array, axis: int, batch_axes: int = 0) -> Array:
-    result = op.builder.gather(x, picks, axis, batch_axes)
-    op.forbid(outside(picks, x.shape[axis] - 1), f"an index is out of range for an axis of {x.shape[axis]}")
-    return result
+def _check_indices(op: Op, picks: Array, extent: int) -> None:
+    op.forbid(outside(picks, extent - 1), f"an index is out of range for an axis of {extent}")
 
 
 @lowers("GATHER", moves_data=True)
@@ -27,7 +26,10 @@ def gather(op: Op) -> Expr:
     if abs(options.batchDims) > picks.rank:
         raise InvalidModelError(f"indices of shape {list(picks.shape)} lack {options.batchDims} batch axes")
     batch_axes = options.batchDims + picks.rank * (options.batchDims < 0)
-    return _checked_gather(op, x, picks, resolve_axis(options.axis, x.rank), batch_axes)
+    axis = resolve_axis(options.axis, x.rank)
+    result = op.builder.gather(x, picks, axis, batch_axes)
+    _check_indices(op, picks, x.shape[axis])
+    return result
 
 
 def flat_index(coordinates: Sequence[Expr], shape: Shape) -> Expr:
@@ -57,7 +59,7 @@ def gather_nd(op: Op) -> Expr:
     return builder.gather(rows, picks, axis=0)
 
 
-@rule("the table must have the result's type, or be quantised symmetrically, as a whole or by rows")
+@rule("the table must have the result's type, or be quantised in blocks or, symmetrically, whole or by rows")
 def readable_table(op: Op) -> bool:
     """LiteRT refuses other quantisation, and takes the bytes of any other table, float16 too, for int8."""
     table, grid = op.tensor(1), op.tensor(1).quantization
@@ -65,8 +67,8 @@ def readable_table(op: Op) -> bool:
         return True
     return (
         grid is not None
-        and op.output().type == "FLOAT32"
-        and table.type in ("INT4", "INT8", "UINT8")
+        and is_float(op.output())
+        and table.type in ("INT2", "INT4", "INT8", "UINT8")
         and not (grid.zero_point.any() or (grid.scale.size > 1 and grid.axis))
     )
 
@@ -74,17 +76,21 @@ def readable_table(op: Op) -> bool:
 @lowers("EMBEDDING_LOOKUP", readable_table, moves_data=True)
 def embedding_lookup(op: Op) -> Expr:
     """A quantised table stays small on the device: only the rows that are picked become floats."""
-    picks, table, grid, builder = indices(op, 0), op.stored(1), op.tensor(1).quantization, op.builder
-    if picks.rank != 1 or table.rank < 2:
+    picks, shape, grid, builder = indices(op, 0), op.shape(1), op.tensor(1).quantization, op.builder
+    if picks.rank != 1 or len(shape) < 2:
         raise InvalidModelError(
-            f"it needs a vector of indices and a table, not {list(picks.shape)} and {list(table.shape)}"
+            f"it needs a vector of indices and a table, not {list(picks.shape)} and {list(shape)}"
         )
-    rows = _checked_gather(op, op.input(1) if op.tensor(1).details else table, picks, axis=0)
-    if grid is None or op.output().type != "FLOAT32":
+    _check_indices(op, picks, shape[0])
+    is_real = is_float(op.output())
+    if is_real and len(shape) == 2 and (weights := _packed.packable(op, 1)) and weights.has_rows:
+        return _packed.lookup(builder, weights, picks)
+    rows = builder.gather(op.input(1) if op.tensor(1).details else op.stored(1), picks, axis=0)
+    if grid is None or not is_real:
         return rows
     scale = builder.constant(grid.scale, FLOAT32)
     if scale.size > 1:
-        scale = builder.gather(scale, picks, axis=0).reshape(picks.size, *(1,) * (table.rank - 1))
+        scale = builder.gather(scale, picks, axis=0).reshape(picks.size, *(1,) * (len(shape) - 1))
     # Old converters declare signed weights as uint8.
     return (rows.cast(DTYPES["INT8"]) if rows.dtype == DTYPES["UINT8"] else rows).cast(FLOAT32) * scale
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, clamp, select
 from tflgpu_core.tflite.blockwise import Blocks
-from tflgpu_core.tflite.constants import constant_data
-from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Quantization, Tensor
-from tflgpu_kernels.primitives.formula import FLOAT32, INT32, NDArray
+from tflgpu_core.tflite.model import DTYPES, PACKED_BITS, Quantization
+from tflgpu_kernels.primitives.formula import FLOAT32, INT32, NDArray, ceil_div
 
 
 def _parameter(builder: Builder, values: NDArray, rank: int, axis: int) -> Array:
@@ -24,13 +25,19 @@ def dequantize(builder: Builder, stored: Expr, quantization: Quantization) -> Ex
 
 
 def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks) -> Array:
-    def column(table: Tensor) -> Array:
-        return builder.constant(constant_data(table).reshape(table.size, 1), FLOAT32)
-
-    steps = stored.reshape(blocks.scales.size, blocks.size).cast(FLOAT32)
-    if blocks.zero_points:
-        steps = steps - column(blocks.zero_points)
-    return builder.compute(steps * column(blocks.scales)).reshape(*stored.shape)
+    """Each axis is split in two, so that the tables broadcast."""
+    counts = tuple(map(ceil_div, stored.shape, blocks.shape))
+    whole = [count * size for count, size in zip(counts, blocks.shape, strict=True)]
+    padded = builder.pad(
+        stored, [(0, wide - extent) for wide, extent in zip(whole, stored.shape, strict=True)]
+    )
+    steps = padded.reshape(*itertools.chain(*zip(counts, blocks.shape, strict=True)))
+    scales, zero_points = (
+        builder.constant(np.expand_dims(table, tuple(range(1, steps.rank, 2))), FLOAT32)
+        for table in (blocks.scales, blocks.zero_points)
+    )
+    real = builder.compute((steps.cast(FLOAT32) - zero_points) * scales).reshape(*whole)
+    return builder.slice(real, list(map(range, stored.shape)))
 
 
 def quantize(builder: Builder, real: Expr, quantization: Quantization, type_name: str) -> Expr:

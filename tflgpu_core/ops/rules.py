@@ -65,21 +65,22 @@ def _with_intermediates(op: Op) -> list[Tensor]:
     return [*op.tensors, *(op.scope.subgraph.tensors[index] for index in op.operator.intermediates)]
 
 
-_TAKE_BLOCKS = ("FULLY_CONNECTED", "BATCH_MATMUL", "EMBEDDING_LOOKUP")
+# The input that may be quantised by blocks.
+_BLOCKWISE_AT = {"FULLY_CONNECTED": 1, "BATCH_MATMUL": 1, "EMBEDDING_LOOKUP": 1, "DEQUANTIZE": 0}
 
 
 @rule(
-    "quantisation must be per tensor or per channel, not multi-axis or custom; per block only for the "
-    f"constant weights of {', '.join(_TAKE_BLOCKS)} with a float result, "
-    "in blocks that divide their last axis"
+    "quantisation must be per tensor or per channel, not multi-axis or custom; per block only with constant "
+    f"scales, for the constant weights of {', '.join(_BLOCKWISE_AT)}, and with no integer bias or sums"
 )
 def plain_quantization(op: Op) -> bool:
     specified = getattr(op.operator.options, "quantSpec", None)
     detailed = [tensor for tensor in _with_intermediates(op) if tensor.details]
-    if detailed and op.operator.name in _TAKE_BLOCKS and op.has(1) and is_float(op.output()):
-        detailed = [
-            each for each in detailed if each is not op.tensor(1) or not blocks_of(op.scope.subgraph, each)
-        ]
+    position = _BLOCKWISE_AT.get(op.operator.name)
+    if position is not None and op.has(position) and detailed == [op.tensor(position)]:
+        is_integer = any(tensor.type in ("INT32", "INT64") for tensor in op.tensors[position:])
+        if blocks_of(op.scope.subgraph, op.tensor(position)) and not is_integer:
+            detailed = []
     return not detailed and (specified is None or not len(specified))
 
 

@@ -11,12 +11,14 @@ from tflgpu_core.graph.ir import Graph
 from tflgpu_core.passes._fold_input_scale import fold_input_scale
 from tflgpu_core.passes._fold_padding import fold_padding
 from tflgpu_core.passes._fuse_maps import drop_copies, fuse_maps
+from tflgpu_core.passes._keep_tables_narrow import keep_tables_narrow
 from tflgpu_core.passes.attach_epilogues import attach_epilogues
 from tflgpu_core.passes.fold_constants import fold_constants
 from tflgpu_core.passes.rewrite import Rewrite, apply_rewrite
 
 # Padding and scales are folded before fusion can merge them with the arithmetic in front of them.
 _PASSES: tuple[Rewrite, ...] = (
+    keep_tables_narrow,
     fold_constants,
     fold_padding,
     fold_input_scale,

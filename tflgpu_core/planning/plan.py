@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from operator import index as as_index
 from typing import Any
 
@@ -89,10 +89,7 @@ class Plan:
 
     def edit(self) -> GraphEditor:
         """An editable copy of the subgraph, with its input shapes bound."""
-        graph = ModelEditor(self.model).graphs[self.subgraph.index]
-        for index, shape in zip(self.subgraph.inputs, self.input_shapes, strict=True):
-            graph.table.tensors[index].shape = list(shape)
-        return graph
+        return bound_together([self]).graphs[self.subgraph.index]
 
     def summary(self) -> str:
         """How many ops run where."""
@@ -146,6 +143,26 @@ def make_plan(model: Model, options: PlanOptions | None = None) -> Plan:
     ]
     bound = [shapes[index] for index in subgraph.inputs]
     return Plan(model, subgraph, options, bound, analysis.scope, placements, segments)
+
+
+def bound_together(plans: Sequence[Plan]) -> ModelEditor:
+    """An editable copy of the plans' model, with the input shapes of each bound."""
+    file = ModelEditor(plans[0].model)
+    for plan in plans:
+        for index, shape in zip(plan.subgraph.inputs, plan.input_shapes, strict=True):
+            file.graphs[plan.subgraph.index].table.tensors[index].shape = list(shape)
+    return file
+
+
+def options_for_signature(plan: Plan, signature: str) -> PlanOptions:
+    """The plan's own, less the shapes and the node indices that mean nothing in another subgraph."""
+    options = replace(plan.options, signature=signature)
+    if plan.model.entry(signature) is plan.subgraph:
+        return options
+    on_cpu, in_fp32 = (
+        [op for op in kept if isinstance(op, str)] for kept in (options.keep_on_cpu, options.keep_fp32)
+    )
+    return replace(options, input_shapes=None, keep_on_cpu=on_cpu, keep_fp32=in_fp32)
 
 
 def _bind_shapes(model: Model, subgraph: Subgraph, given: InputShapes | None) -> dict[int, Shape]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from tflgpu_core.tflite.checks import scale_tensors
+from tflgpu_core.tflite.blockwise import blocks_of, spread
 from tflgpu_core.tflite.constants import constant_data
 from tflgpu_core.tflite.dataflow import (
     CONVERTING,
@@ -18,10 +18,10 @@ from tflgpu_core.tflite.dataflow import (
     tensors_of,
 )
 from tflgpu_core.tflite.editor import GraphEditor, ModelEditor, Node, TensorRef
-from tflgpu_core.tflite.model import ABSENT, DTYPES, Operator, Subgraph, Tensor
+from tflgpu_core.tflite.model import ABSENT, NARROW_FLOATS, Operator, Subgraph, Tensor
 from tflgpu_kernels.primitives.formula import NDArray
 
-_ACTIVATION_TYPES = ("INT8", "UINT8", "INT16")
+_ACTIVATION_TYPES = ("INT8", "UINT8", "INT16", *NARROW_FLOATS)
 _CLAMPS = {getattr(schema.ActivationFunctionType, name): name for name in ("RELU", "RELU6", "RELU_N1_TO_1")}
 _DENSE_ONLY = {getattr(schema.ActivationFunctionType, name): name for name in ("TANH", "SIGN_BIT")}
 # These only pass values on, to a place that expects the same type.
@@ -29,31 +29,23 @@ _PASSING = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "READ_VARIABLE", "ASSIGN_VARIA
 
 
 def has_float_form(subgraph: Subgraph, operator: Operator) -> bool:
-    """Whether the op computes on quantised tensors, all of which LiteRT can convert.
+    """Whether the op computes on quantised tensors or narrow floats, all of which LiteRT can convert.
 
     An integer LSTM or SVDF has none: it is defined by its fixed-point arithmetic.
     """
     if operator.name in RECURRENT:
         return is_hybrid_recurrent(subgraph, operator)
-    quantized = [t for t in tensors_of(subgraph, operator) if is_quantized(t) or _is_blockwise(subgraph, t)]
+    narrow = [tensor for tensor in tensors_of(subgraph, operator) if _is_narrow(subgraph, tensor)]
     return (
-        bool(quantized)
+        bool(narrow)
         and operator.name not in CONVERTING
         and operator.name not in _PASSING
-        and all(tensor.raw is not None or tensor.type in _ACTIVATION_TYPES for tensor in quantized)
+        and all(tensor.raw is not None or tensor.type in _ACTIVATION_TYPES for tensor in narrow)
     )
 
 
-def _is_blockwise(subgraph: Subgraph, tensor: Tensor) -> bool:
-    """Whether it is a constant with a constant scale, and perhaps zero point, for each block of its rows."""
-    details = tensor.details
-    if not isinstance(details, schema.BlockwiseQuantizationT) or tensor.raw is None or details.blockSize < 1:
-        return False
-    tables = [subgraph.tensors[index] for index in scale_tensors(tensor)]
-    return details.scales != ABSENT and all(
-        table.raw is not None and table.type in DTYPES and table.size * details.blockSize == tensor.size
-        for table in tables
-    )
+def _is_narrow(subgraph: Subgraph, tensor: Tensor) -> bool:
+    return is_quantized(tensor) or tensor.type in NARROW_FLOATS or blocks_of(subgraph, tensor) is not None
 
 
 def has_plainer_form(subgraph: Subgraph, operator: Operator) -> bool:
@@ -73,7 +65,8 @@ def has_dynamic_range_weights(subgraph: Subgraph, operator: Operator) -> bool:
     return (
         operator.name not in RECURRENT
         and has_float_form(subgraph, operator)
-        and all(subgraph.tensors[index].type == "FLOAT32" for index in operator.outputs)
+        and any(is_quantized(tensor) or tensor.details for tensor in tensors_of(subgraph, operator))
+        and all("FLOAT" in subgraph.tensors[index].type for index in operator.outputs)
     )
 
 
@@ -86,11 +79,12 @@ def compute_in_float(file: ModelEditor, operators: Iterable[tuple[Subgraph, Oper
         return file.graphs[subgraph.index].constant(_dequantize(subgraph, tensor)).index
 
     def float_input(graph: GraphEditor, subgraph: Subgraph, tensor: Tensor) -> int:
-        if not (is_quantized(tensor) or _is_blockwise(subgraph, tensor)):
+        if not _is_narrow(subgraph, tensor):
             return tensor.index
         if tensor.raw is not None:
             return widened(subgraph, tensor)
-        graph.op("DEQUANTIZE", graph[tensor.index], into=(result := graph.like(tensor.index, "float32")))
+        widen = "CAST" if tensor.type in NARROW_FLOATS else "DEQUANTIZE"
+        graph.op(widen, graph[tensor.index], into=(result := graph.like(tensor.index, "float32")))
         return result.index
 
     for subgraph, operator in operators:
@@ -99,13 +93,17 @@ def compute_in_float(file: ModelEditor, operators: Iterable[tuple[Subgraph, Oper
             node.inputs = [
                 i if i == ABSENT else float_input(graph, subgraph, subgraph.tensors[i]) for i in node.inputs
             ]
-            results = [graph.like(y.index, "float32").index if is_quantized(y) else y.index for y in outputs]
+            results = [
+                graph.like(y.index, "float32").index if _is_narrow(subgraph, y) else y.index for y in outputs
+            ]
             node.outputs, node.intermediates = list(results), None
             if hasattr(node.builtinOptions, "quantizedBiasType"):
                 node.builtinOptions.quantizedBiasType = schema.TensorType.FLOAT32
             _place_unfused(graph, node, operator)
             for result, tensor in zip(results, outputs, strict=True):
-                if result != tensor.index:
+                if tensor.type in NARROW_FLOATS:
+                    graph.op("CAST", graph[result], into=graph[tensor.index])
+                elif result != tensor.index:
                     _quantize(graph, graph[result], tensor)
 
 
@@ -136,12 +134,14 @@ def _quantize(graph: GraphEditor, value: TensorRef, tensor: Tensor) -> None:
 
 
 def _dequantize(subgraph: Subgraph, tensor: Tensor) -> NDArray:
-    if _is_blockwise(subgraph, tensor):
-        scales, *zeros = (constant_data(subgraph.tensors[i]).reshape(-1, 1) for i in scale_tensors(tensor))
-        blocks = constant_data(tensor).reshape(len(scales), tensor.details.blockSize).astype(np.float32)
-        return np.asarray((blocks - sum(zeros)) * scales, np.float32).reshape(tensor.shape)
-    quantization = tensor.quantization
-    assert quantization is not None
+    if blocks := blocks_of(subgraph, tensor):
+        scales, zero_points = (
+            spread(table.astype(np.float32), blocks.shape, tensor.shape)
+            for table in (blocks.scales, blocks.zero_points)
+        )
+        return np.asarray((constant_data(tensor) - zero_points) * scales)
+    if (quantization := tensor.quantization) is None:
+        return constant_data(tensor).astype(np.float32)
     per_channel = quantization.scale.size > 1 and len(tensor.shape) > 1
     along = (-1, *(1,) * (len(tensor.shape) - quantization.axis - 1)) if per_channel else (-1,)
     steps = constant_data(tensor).astype(np.float64) - quantization.zero_point.reshape(along)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from tflgpu_core.errors import InterpreterError
 from tflgpu_core.planning.plan import OpPlacement, Plan
 from tflgpu_core.planning.transform import Transformed
 from tflgpu_kernels.primitives.formula import NDArray
@@ -49,6 +50,10 @@ class Target(ABC):
 
     def load(self, plan: Plan) -> Runner:
         return self.prepare(plan)()
+
+    def load_together(self, plans: Sequence[Plan]) -> Sequence[Runner]:
+        """Loads several signatures of one model, on one set of variables."""
+        raise InterpreterError(f"{self.name} runs each signature apart")
 
     def placements(self, plan: Plan, delegation: Delegation) -> list[OpPlacement]:
         """Where each op of a loaded model runs, and why."""

@@ -9,8 +9,8 @@ import numpy as np
 from tflgpu_core.inputs.steps import Steps
 from tflgpu_core.rewrites.float_form import has_dynamic_range_weights, has_float_form
 from tflgpu_core.tflite.dataflow import is_quantized
-from tflgpu_core.tflite.model import Operator, Subgraph
-from tflgpu_core.validation.compare import Comparison
+from tflgpu_core.tflite.model import NARROW_FLOATS, Operator, Subgraph
+from tflgpu_core.validation.compare import Comparison, disagreement_of, norm
 from tflgpu_core.validation.reference import edit_for_reference, run_on_cpu
 from tflgpu_core.validation.tolerances import Tolerance
 from tflgpu_core.validation.trace import Trace
@@ -28,11 +28,14 @@ _APPROXIMATION, _ROUNDING = 2**-6, 2**-14
 def is_approximation(
     subgraph: Subgraph, operator: Operator, index: int, ran: NDArray, defined: NDArray
 ) -> bool:
-    """Whether integer arithmetic explains that LiteRT's kernel gave `ran` for this output, not `defined`."""
+    """Whether narrow arithmetic explains that LiteRT's kernel gave `ran` for this output, not `defined`."""
     if not has_float_form(subgraph, operator) or ran.shape != defined.shape:
         return False
     if ran.dtype.kind == "f":
-        return has_dynamic_range_weights(subgraph, operator)
+        is_close = disagreement_of([ran, defined]) <= _APPROXIMATION * norm(defined)
+        return has_dynamic_range_weights(subgraph, operator) or (
+            subgraph.tensors[index].type in NARROW_FLOATS and is_close
+        )
     if not is_quantized(subgraph.tensors[index]):  # A comparison or a choice, which a near tie may flip.
         return bool(np.mean(ran != defined) <= _APPROXIMATION)
     share = _APPROXIMATION if operator.name in _APPROXIMATING.split() else _ROUNDING

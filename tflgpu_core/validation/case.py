@@ -43,7 +43,10 @@ class Case:
         return trace_cpu(self.plan, usable.steps, self.plainest.kernel_set, usable.references)
 
     def tolerances(self, precision: str) -> Tolerances:
-        return resolve_tolerances(precision, self.overrides, self.plan.model.output_names(self.plan.subgraph))
+        graph = self.plan.subgraph
+        found = resolve_tolerances(precision, self.overrides, self.plan.model.output_names(graph))
+        pairs = zip(found.outputs, graph.outputs, strict=True)
+        return replace(found, outputs=[each.for_type(graph.tensors[index].type) for each, index in pairs])
 
     def usable(self) -> Case:
         """Leaves out a larger draw for which LiteRT raises, or only for which it gives NaN or infinity."""

@@ -13,7 +13,7 @@ import numpy as np
 from tflgpu_core.validation.tolerances import Tolerance
 from tflgpu_kernels.primitives.formula import NDArray
 
-Role = Literal["output", "op", "op_in_float", "disputed", "kernel", "repeat", "overflow"]
+Role = Literal["output", "in_turns", "op", "op_in_float", "disputed", "kernel", "repeat", "overflow"]
 
 # Below this variation, a tensor would look the same whatever the ops in front of it did.
 _FLAT_RELATIVE, _FLAT_ABSOLUTE = 1e-2, 1e-4

@@ -107,7 +107,9 @@ def _compare(result: _Result, expected: NDArray, tolerance: Tolerance) -> Compar
             return subject.within(expected, 0.0, most_steps=0)  # LiteRT's kernel is integers throughout.
         return subject.against_steps(expected, tolerance)
     if expected.dtype.kind in "fc":
-        return compare_inner(subject, expected, tolerance, [operator])
+        return compare_inner(
+            subject, expected, tolerance.for_type(frame.subgraph.tensors[result.index].type), [operator]
+        )
     # Rounding may flip a few near ties, but no integer sum.
     inexact = any("FLOAT" in item.type or is_quantized(item) for item in tensors_of(frame.subgraph, operator))
     return subject.against_labels(expected, tolerance.relative * inexact)

@@ -48,8 +48,13 @@ class OutputJudge:
         return self._best(references, lambda step: [_at(references, step)], coarse=False)
 
     def coarsely(self, references: Sequence[Reference], steps: Steps, kernel_set: str) -> list[Comparison]:
-        """The other runs only show how far apart correct ones end. Errors are always those from LiteRT."""
         others = [*_run_in_float(self.plan, steps, kernel_set), *_run_nudged(self.plan, steps, kernel_set)]
+        return self.within_spread(references, others, steps)
+
+    def within_spread(
+        self, references: Sequence[Reference], others: Sequence[Reference], steps: Steps
+    ) -> list[Comparison]:
+        """The other runs only show how far apart correct ones end. Errors are always those from LiteRT."""
         runs, count = [_at([*references, *others], step) for step in range(len(steps))], len(ordinary(steps))
         return self._best(references, lambda step: runs[: max(count, step + 1)], coarse=True)[1]
 
@@ -204,7 +209,18 @@ def _run_in_float(plan: Plan, steps: Steps, kernel_set: str) -> list[Reference]:
 
 
 def _run_nudged(plan: Plan, steps: Steps, kernel_set: str) -> list[Reference]:
-    """On inputs that differ by a rounding error, which shows whether the model amplifies those."""
+    if any(array.dtype == np.float32 for array in steps[0]):
+        with contextlib.suppress(InterpreterError):
+            return [
+                Reference(
+                    kernel_set, run_on_cpu(edit_for_reference(plan).standalone(), nudged(steps), kernel_set)
+                )
+            ]
+    return []
+
+
+def nudged(steps: Steps) -> Steps:
+    """Inputs that differ by a rounding error, which show whether a model amplifies those."""
     rng = np.random.default_rng(0)
 
     def nudge(array: NDArray) -> NDArray:
@@ -213,10 +229,4 @@ def _run_nudged(plan: Plan, steps: Steps, kernel_set: str) -> list[Reference]:
         moved = array * (1 + rng.uniform(-_NUDGE, _NUDGE, array.shape))
         return np.where(array == np.trunc(array), array, moved).astype(np.float32)  # It may be an index.
 
-    if any(array.dtype == np.float32 for array in steps[0]):
-        nudged = [list(map(nudge, inputs)) for inputs in steps]
-        with contextlib.suppress(InterpreterError):
-            return [
-                Reference(kernel_set, run_on_cpu(edit_for_reference(plan).standalone(), nudged, kernel_set))
-            ]
-    return []
+    return [list(map(nudge, inputs)) for inputs in steps]

@@ -10,6 +10,8 @@ import numpy as np
 
 from tflgpu_core.errors import UsageError
 
+_STEPS = {"FLOAT16": 2**-10, "BFLOAT16": 2**-7}  # At most, as a share of the value.
+
 
 @dataclass(frozen=True)
 class ToleranceOverride:
@@ -32,6 +34,12 @@ class Tolerance:
     most_spill: float  # The rounding of large values excuses no relative error beyond this in a small part.
     largest: float  # Beyond this a stored value overflows.
     binding: bool = False  # A user has set it, so nothing excuses an error beyond it.
+
+    def for_type(self, type_name: str) -> Tolerance:
+        """Two right results that are stored as narrow floats may be a step of those apart."""
+        if type_name not in _STEPS or self.binding:
+            return self
+        return replace(self, relative=max(self.relative, _STEPS[type_name]))
 
 
 TOLERANCES = {

@@ -16,6 +16,8 @@ from tflgpu_core.tflite.dataflow import downstream, has_quantized_activations
 from tflgpu_core.validation._black_box import judge_black_box
 from tflgpu_core.validation._disputes import is_immaterial
 from tflgpu_core.validation._overflow import judge_overflows
+from tflgpu_core.validation._turns import judge_in_turns
+from tflgpu_core.validation._zero_points import ignored_zero_points
 from tflgpu_core.validation.case import Case
 from tflgpu_core.validation.compare import Comparison, failed
 from tflgpu_core.validation.kernels import compare_kernels
@@ -37,12 +39,20 @@ def validate(
 
     Every target's outputs are judged. Where they prove too little, so are the ops that `placements` has on
     the GPU, by default as the target says. A compiler's kernels are judged too, with `op_by_op` always.
-    That fp16 is too narrow for a larger draw is only a hazard: the model may never get one.
     """
     if not case.references:
         raise UsageError("validation needs at least one CPU reference")
-    case, runner = case.usable(), runner or target.load(case.plan)
+    case = case.usable()
+    verdict = _judge_alone(case, target, runner or target.load(case.plan), op_by_op, placements)
+    if verdict.status == "passed" and (dispute := ignored_zero_points(case)):
+        verdict = replace(verdict, status="disputed", message=dispute)
+    return verdict if verdict.status == "mismatch" else judge_in_turns(case, target, verdict)
 
+
+def _judge_alone(
+    case: Case, target: Target, runner: Runner, op_by_op: bool, placements: Sequence[OpPlacement] | None
+) -> Verdict:
+    """That fp16 is too narrow for a larger draw is only a hazard: the model may never get one."""
     judge: Callable[[Case], Verdict]
     if isinstance(target, Compiler):
         judge = partial(_judge_compiled, target=target, compiled=cast(Compiled, runner), op_by_op=op_by_op)

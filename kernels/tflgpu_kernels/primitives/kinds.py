@@ -18,6 +18,8 @@ Pair = tuple[int, int]
 Image = tuple[int, int, int, int]  # batch, height, width, channels
 Combiner = Literal["add", "mul", "max", "min"]
 
+PANEL = 16  # Columns of packed weights that lie side by side.
+
 
 def neutral_element(combiner: Combiner, dtype: DType) -> float:
     if combiner in ("add", "mul"):
@@ -98,6 +100,49 @@ class MatMul:
     @property
     def operand_sizes(self) -> Shape:
         return self.batch * self.rows * self.depth, self.batch * self.depth * self.columns
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape) * self.depth
+
+
+@dataclass(frozen=True)
+class PackedMatMul:
+    """A `MatMul` whose right side is `(steps - zero_point) * scale`, with steps of a few signed `bits`.
+
+    An int32 word holds neighbours along the depth, the first in its low bits. Each `block` of the depth is
+    whole words, and has its own scale. The words, the scales and any zero points are each laid out as
+    `[batch, columns / PANEL, count, PANEL]`, so that a vector of columns is one load on any device.
+    """
+
+    batch: int
+    rows: int
+    depth: int
+    columns: int
+    bits: int
+    block: int
+    has_zero_points: bool
+
+    @property
+    def per_word(self) -> int:
+        return 32 // self.bits
+
+    @property
+    def words(self) -> int:
+        return self.depth // self.per_word
+
+    @property
+    def blocks(self) -> int:
+        return self.depth // self.block
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch, self.rows, self.columns
+
+    @property
+    def operand_sizes(self) -> Shape:
+        counts = self.words, *[self.blocks] * (1 + self.has_zero_points)
+        return self.batch * self.rows * self.depth, *(self.batch * self.columns * count for count in counts)
 
     @property
     def flops(self) -> int:
@@ -324,7 +369,19 @@ class Merge:
 
 
 Head = (
-    Conv | MatMul | Depthwise | Pool | Resample | Reduce | Softmax | Gather | Scatter | Concat | Scan | Merge
+    Conv
+    | MatMul
+    | PackedMatMul
+    | Depthwise
+    | Pool
+    | Resample
+    | Reduce
+    | Softmax
+    | Gather
+    | Scatter
+    | Concat
+    | Scan
+    | Merge
 )
 
 

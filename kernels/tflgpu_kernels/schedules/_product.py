@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tflgpu_kernels.primitives.kinds import Conv, MatMul, Window
+from tflgpu_kernels.primitives.kinds import Conv, MatMul, PackedMatMul, Window
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Product:
     channels: int  # Per group.
     filters: int  # Per group.
     weights_per_image: bool
+    packing: PackedMatMul | None = None
 
     @property
     def depth(self) -> int:
@@ -38,15 +39,25 @@ class Product:
         return self.images if self.weights_per_image else 1
 
     @property
+    def pointers(self) -> dict[str, int]:
+        """The operands' positions, by the names that the templates give them."""
+        count = len(self.packing.operand_sizes) if self.packing else 2
+        return {name: slot for slot, name in enumerate(("x", "weights", "scales", "zero_points")[:count])}
+
+    @property
     def is_pointwise(self) -> bool:
         return self.window == Window((1, 1), (self.height, self.width))
 
 
-def as_product(primitive: Conv | MatMul, keep_lines: bool = False) -> Product:
-    if isinstance(primitive, MatMul):
+def as_product(primitive: Conv | MatMul | PackedMatMul, keep_lines: bool = False) -> Product:
+    if not isinstance(primitive, Conv):
         batch, rows = primitive.batch, primitive.rows
         window = Window((1, 1), (1, rows))
-        return Product("matmul", batch, 1, rows, window, 1, primitive.depth, primitive.columns, batch > 1)
+        packing = primitive if isinstance(primitive, PackedMatMul) else None
+        sizes = primitive.depth, primitive.columns
+        return Product(
+            "packedmatmul" if packing else "matmul", batch, 1, rows, window, 1, *sizes, batch > 1, packing
+        )
     images, height, width, channels = primitive.image
     window, groups = primitive.window, primitive.groups
     if window == Window((1, 1), (height, width)) and not keep_lines:

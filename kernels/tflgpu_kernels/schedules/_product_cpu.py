@@ -52,7 +52,9 @@ def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
     image, weights = spec.operands[:2]
     pointers: dict[str, int | NDArray] = {"x": 0, "weights": 1}
     if weights.data is not None:
-        pointers["weights"] = pack_weights(weights.data, product, lanes, block)
+        pointers["weights"] = pack_weights(
+            weights.data, product, lanes, 1 if traits.shares_weights else block
+        )
     guarded = {
         pixel
         for pixel in range(strip)
@@ -79,5 +81,6 @@ def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
         tiles_per_item=tiles_per_item,
         chunk_axis=chunk_axis,
         packed=weights.data is not None,
+        by_vector=weights.data is not None and traits.shares_weights,
         guarded=frozenset(guarded),
     )

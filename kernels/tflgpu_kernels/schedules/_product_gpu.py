@@ -46,8 +46,12 @@ class Tiled:
         return 2 * 4 * self.step * (self.pixels + 4 + self.filters)
 
 
-_POINTERS = {"x": 0, "weights": 1}
 _TILINGS = (Tiled(128, 128, 8, 8, 8), Tiled(128, 64, 16, 8, 4), Tiled(64, 64, 16, 4, 4))
+
+
+def _quad(product: Product) -> int:
+    """How much of the depth a work-item of the direct form takes at a time."""
+    return min(product.packing.per_word, 8) if product.packing else math.gcd(product.channels, 4)
 
 
 def can_tile(product: Product, tiling: Tiled, traits: DeviceTraits) -> bool:
@@ -74,7 +78,7 @@ def choose_tiling(product: Product, traits: DeviceTraits) -> Direct | Tiled:
         ):
             return tiling
     vectors = product.filters // choose_lanes(product.filters, traits)
-    steps = product.depth // math.gcd(product.channels, 4)
+    steps = product.depth // _quad(product)
     wanted = 256 * traits.compute_units
     strip = min(4, floor_power_of_two(problems * product.pixels * vectors // wanted))
     work_group = floor_power_of_two(min(128, traits.max_work_group))
@@ -105,7 +109,9 @@ def rank_tilings(product: Product, traits: DeviceTraits) -> list[Direct | Tiled]
 def schedule_on_gpu(product: Product, spec: KernelSpec) -> Kernel:
     if spec.traits.staged:
         grid = make_grid(product.images * product.width, product.filters, spec.traits)
-        return render(product.kind, "product_staged.cl", spec, grid.launch, _POINTERS, op=product, grid=grid)
+        return render(
+            product.kind, "product_staged.cl", spec, grid.launch, product.pointers, op=product, grid=grid
+        )
     candidates = rank_tilings(product, spec.traits)
     tiling = candidates[spec.choice]
     lanes = choose_lanes(product.filters, spec.traits)
@@ -124,12 +130,12 @@ def schedule_on_gpu(product: Product, spec: KernelSpec) -> Kernel:
         template,
         spec,
         Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
-        _POINTERS,
+        product.pointers,
         in_half=spec.traits.half_arithmetic and all(each.dtype == FLOAT16 for each in spec.operands[:2]),
         choices=len(candidates),
         op=product,
         tiling=tiling,
         groups_across=groups_across,
         groups_down=groups_down,
-        quad=math.gcd(product.channels, 4),
+        quad=_quad(product),
     )

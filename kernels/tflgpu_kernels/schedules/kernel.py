@@ -25,6 +25,7 @@ class DeviceTraits:
     local_memory: int
     half_arithmetic: bool = False
     dispatched: bool = False  # Whether one launch runs many kernels; see `dispatch.py`.
+    shares_weights: bool = False  # Whether weights must be laid out alike for every tile.
     staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
 
 

@@ -14,6 +14,7 @@ from tflgpu_kernels.primitives.kinds import (
     Gather,
     MatMul,
     Merge,
+    PackedMatMul,
     Pool,
     Primitive,
     Reduce,
@@ -23,6 +24,7 @@ from tflgpu_kernels.primitives.kinds import (
     Softmax,
     Window,
 )
+from tflgpu_kernels.schedules._packed_cpu import schedule_packed
 from tflgpu_kernels.schedules._product import as_product
 from tflgpu_kernels.schedules._product_cpu import schedule_on_cpu
 from tflgpu_kernels.schedules._product_gpu import schedule_on_gpu
@@ -82,7 +84,9 @@ def _schedule(primitive: Primitive, spec: KernelSpec) -> Kernel:
     match head:
         case Map():
             return schedule_map(head, spec)
-        case Conv() | MatMul():
+        case PackedMatMul() if spec.traits.schedule == "cpu":
+            return schedule_packed(head, spec)
+        case Conv() | MatMul() | PackedMatMul():
             return (schedule_on_gpu if spec.traits.schedule == "gpu" else schedule_on_cpu)(
                 as_product(head, spec.by_line), spec
             )

@@ -12,7 +12,7 @@ import jinja2
 
 from tflgpu_kernels.primitives.formula import DType, NDArray, Shape
 from tflgpu_kernels.primitives.functions import FUNCTIONS
-from tflgpu_kernels.primitives.kinds import Combiner, neutral_element
+from tflgpu_kernels.primitives.kinds import PANEL, Combiner, neutral_element
 from tflgpu_kernels.schedules import _c
 from tflgpu_kernels.schedules._epilogue import Epilogue
 from tflgpu_kernels.schedules.kernel import NAME, DeviceTraits, Kernel, KernelSpec
@@ -137,6 +137,7 @@ def _source(template: str, frame: _Frame, /, **values: Hashable) -> str:
         statements=epilogue.statements(result),
         local_size=launch.local_size,
         lanes=launch.lanes,
+        panel=PANEL,
         scalar=_c.register(computed),
         vector=_c.vector(_c.register(computed), launch.lanes),
         vector_of=_c.vector,

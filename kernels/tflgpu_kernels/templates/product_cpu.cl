@@ -4,7 +4,7 @@
 {% set window = op.window %}
 {% set out_height, out_width = window.output %}
 {% set pixel_size = op.groups * op.channels %}
-{% set weight_row = block * lanes if packed else op.groups * op.filters %}
+{% set weight_row = lanes if by_vector else block * lanes if packed else op.groups * op.filters %}
   const int first_tile = {{ global_id(chunk_axis) }} * {{ tiles_per_item }};
   const int block = {{ global_id(1 - chunk_axis) if blocks > 1 else 0 }};
   const int group = {{ global_id(2) if op.groups > 1 else 0 }};
@@ -19,7 +19,12 @@
     const int first = (tile - line * {{ strips }}) * {{ strip }};
     const int ox = MIN(first, {{ out_width - strip }});
     const int set = {{ "image" if op.weights_per_image else 0 }};
-{% if packed %}
+{% if by_vector %}
+    const int first_weight = (set * {{ op.groups }} + group) * {{ vectors * op.depth * lanes }};
+{% for j in range(block) %}
+    const int vector{{ j }} = MIN(block * {{ block }} + {{ j }}, {{ vectors - 1 }}) * {{ op.depth * lanes }};
+{% endfor %}
+{% elif packed %}
     const int first_weight = ((set * {{ op.groups }} + group) * {{ blocks }} + block) * {{ op.depth * weight_row }};
 {% else %}
     const int first_weight = set * {{ op.depth * weight_row }};
@@ -48,7 +53,7 @@
         #pragma unroll {{ unroll }}
         for (long c = 0; c < {{ op.channels }}; ++c) {
 {% for j in range(block) %}
-          const {{ vector }} w{{ j }} = {{ load_factor("weights", "c * %d + %s" % (weight_row, j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
+          const {{ vector }} w{{ j }} = {{ load_factor("weights", "c * %d + %s" % (weight_row, "vector%d" % j if by_vector else j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
 {% endfor %}
 {% for i in range(strip) %}
           const {{ scalar }} x{{ i }} = {{ load("x", "c", 1, via="pixel%d" % i) }};

@@ -1,6 +1,6 @@
 {# For products too small or too thin to fill the chip with tiles. The caches do the sharing. #}
 {% extends "kernel.cl" %}
-{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image %}
+{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image, locate_weights, weights_at with context %}
 {% block body %}
 {% set across, down, splits = tiling.across, tiling.down, tiling.splits %}
 {% set strip = tiling.strip %}
@@ -12,7 +12,7 @@
   const int split = item / {{ across * down }}, mine = item % {{ across * down }};
   const int first_pixel = group_down * {{ down * strip }} + mine / {{ across }};
   const int filter = (group_across * {{ across }} + mine % {{ across }}) * {{ lanes }};
-  weights += MIN(filter, {{ op.filters - lanes }});
+{{ locate_weights(op, "set", "first_col + MIN(filter, %d)" % (op.filters - lanes)) -}}
 {% for i in range(strip) %}
 {{ locate_pixel(op, i, "first_pixel + %d" % (i * down)) -}}
   {{ vector }} acc{{ i }} = 0;
@@ -24,7 +24,7 @@
     const int k = in_depth ? wanted : 0;
 {{ locate_tap(op, "k") -}}
 {% for c in range(quad) %}
-    const {{ factors }} w{{ c }} = in_depth ? {{ load_factor("weights", "(k + %d) * %d" % (c, op.groups * op.filters)) }} : ({{ factors }})0;
+    const {{ factors }} w{{ c }} = in_depth ? {{ weights_at(op, "k", c) }} : ({{ factors }})0;
 {% endfor %}
 {% for i in range(strip) %}
     const {{ inputs }} x{{ i }} = in_depth && {{ in_image(op, i) }} ? {{ load_factor("x", "start%d + within" % i, quad) }} : ({{ inputs }})0;

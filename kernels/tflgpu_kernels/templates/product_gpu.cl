@@ -1,4 +1,5 @@
-{# What both gpu templates of a product share. They see it as [pixels, depth] × [depth, filters]. #}
+{# What the gpu templates of a product share. They see it as [pixels, depth] × [depth, filters]. #}
+{% from "packed.cl" import column_start, steps with context %}
 
 {% macro locate_work_group(op, groups_across, groups_down) %}
   const uint work_group = get_group_id(0);
@@ -8,8 +9,31 @@
   const int set = {{ "work_group / %d" % (groups_across * groups_down * op.groups) if op.weights_per_image else 0 }};
   const int first_row = set * {{ op.pixels }};
   const int first_col = group * {{ op.filters }};
-  weights += set * {{ op.depth * op.groups * op.filters }} + first_col;
 {% endmacro %}
+
+{# Declares where the weights of one vector of filters start. #}
+{% macro locate_weights(op, set, filter) %}
+{% if op.packing %}
+  const int column = {{ set }} * {{ op.filters }} + {{ filter }};
+  const int first_weight = {{ column_start("column", op.packing.words) }};
+  const int first_block = {{ column_start("column", op.packing.blocks) }};
+{% else %}
+  const int first_weight = {{ set }} * {{ op.depth * op.groups * op.filters }} + {{ filter }};
+{% endif %}
+{% endmacro %}
+
+{# That vector's weights at `k + offset` of the depth. If they are packed, both lie in the same word. #}
+{% macro weights_at(op, k, offset=0) -%}
+{% set packing = op.packing %}
+{% if packing %}
+{% set word = load("weights", "first_weight + (uint)(%s) / %d * %d" % (k, packing.per_word, panel)) %}
+{% set block = "first_block + (uint)(%s) / %d * %d" % (k, packing.block, panel) %}
+({{ steps(word, "(int)((uint)(%s) %% %d) + %d" % (k, packing.per_word, offset), packing.bits) }}
+{{- " - " + load_factor("zero_points", block) if packing.has_zero_points }}) * {{ load("scales", block) }}
+{%- else %}
+{{ load_factor("weights", "first_weight + (%s + %d) * %d" % (k, offset, op.groups * op.filters)) }}
+{%- endif %}
+{%- endmacro %}
 
 {# Declares where the window of output `pixel` starts. A pixel past the end repeats the last one. #}
 {% macro locate_pixel(op, i, pixel) %}

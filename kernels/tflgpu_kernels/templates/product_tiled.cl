@@ -2,7 +2,7 @@
    A work-item's outputs are 4×4 blocks spread across the tile, so that local reads do not conflict.
    In half arithmetic only the sums of one stage are halves. #}
 {% extends "kernel.cl" %}
-{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image %}
+{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image, locate_weights, weights_at with context %}
 {% block body %}
 {% set factors = factor + "4" %}
 {% set sums = "acc" if factor == scalar else "part" %}
@@ -21,7 +21,7 @@
   const int x_k = item % {{ quads }} * 4, x_pixel = item / {{ quads }};
   const int w_k = item / {{ vectors }}, w_vector = item % {{ vectors }};
   const int my_across = item % {{ across }}, my_down = item / {{ across }};
-  weights += MIN(group_across * {{ tiling.filters }} + w_vector * 4, {{ op.filters - 4 }});
+{{ locate_weights(op, "set", "first_col + MIN(group_across * %d + w_vector * 4, %d)" % (tiling.filters, op.filters - 4)) -}}
 {% for i in range(x_fetches) %}
 {{ locate_pixel(op, i, "group_down * %d + x_pixel + %d" % (tiling.pixels, i * items // quads)) -}}
   {{ factors }} x_next{{ i }};
@@ -45,7 +45,7 @@
 {% endfor %}
 {% for i in range(w_fetches) %}
 {% set k = "(%s * %d + w_k + %d)" % (stage, tiling.step, i * items // vectors) %}
-    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ load_factor("weights", "%s * %d" % (k, op.groups * op.filters)) }} : ({{ factors }})0;
+    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ weights_at(op, k) }} : ({{ factors }})0;
 {% endfor %}
 {% endmacro %}
   {

@@ -12,7 +12,7 @@ from tflgpu_core.conversion.proof._drop_in import DropIn, as_tensor
 from tflgpu_core.conversion.proof._judging import Judgement, judge, references_of
 from tflgpu_core.inputs.steps import Steps, ordinary
 from tflgpu_core.limits import NO_LIMITS
-from tflgpu_core.planning.plan import Plan, make_plan
+from tflgpu_core.planning.plan import Plan, bound_together, make_plan
 from tflgpu_core.targets.base import Target
 from tflgpu_core.targets.litert_cpu import LiteRtCpu
 from tflgpu_core.tflite.dataflow import is_array
@@ -88,11 +88,7 @@ def compare_in_turns(
 ) -> str:
     """Signatures that share state take turns on it, as prefill and decode do. Gives the fault, if any."""
     kernel_set, shared = cases[0].plainest.kernel_set, list(state)
-    bound = cases[0].plan.edit().file
-    for plan in (case.plan for case in cases):
-        for index, shape in zip(plan.subgraph.inputs, plan.input_shapes, strict=True):
-            bound.graphs[plan.subgraph.index].table.tensors[index].shape = list(shape)
-    first = CpuRunner(bound.save(), kernel_set, 1)
+    first = CpuRunner(bound_together([case.plan for case in cases]).save(), kernel_set, 1)
     olds = [first.sibling(case.plan.options.signature) for case in cases]
     drop_ins = [DropIn(LiteRtCpu(kernel_set).load(new).run, new, shared) for new in news]
     runs: list[list[tuple[list[NDArray], list[NDArray]]]] = [[] for _ in cases]

@@ -56,7 +56,8 @@ class Lowering:
     """Lowers the ops of one subgraph in their order, and follows its variables through them."""
 
     def __init__(self, plan: Plan, writer: Writer, tensors: Tensors) -> None:
-        self._plan, self._tensors, self._builder = plan, tensors, Builder(plan.model.new_budget())
+        self._plan, self._tensors = plan, tensors
+        self._builder = Builder(plan.model.new_budget(), packs_weights=False)
         self._variables = Variables(self._builder)
         self._variables.initialisers = set(plan.scope.variables.initialisers)
         self._scope = Scope(plan.model, plan.subgraph, self._builder, self._variables)

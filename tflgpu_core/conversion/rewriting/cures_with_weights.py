@@ -12,7 +12,7 @@ from tflgpu_core.conversion.emitter.movement import concat, cut, cut_axis, gathe
 from tflgpu_core.conversion.emitter.terms import Term, constant, rank_4
 from tflgpu_core.conversion.rewriting.site import Site, cure, keeps_types
 from tflgpu_core.planning.litert.node import Node
-from tflgpu_core.tflite.checks import scale_tensors
+from tflgpu_core.tflite.blockwise import blocks_of, spread
 from tflgpu_core.tflite.constants import constant_data
 from tflgpu_core.tflite.editor import TensorRef
 from tflgpu_core.tflite.model import PACKED_BITS, Tensor
@@ -136,7 +136,9 @@ def decode_at_rank_4(site: Site) -> list[Term]:
 
 
 def _has_quantized_table(node: Node) -> bool:
-    return node[1].tensor.raw is not None and node[1].is_quantized and node.output.type == "FLOAT32"
+    table = node[1].tensor
+    is_known = blocks_of(node.graph.scope.subgraph, table) if table.details else table.quantization
+    return table.raw is not None and is_known is not None and node.output.type == "FLOAT32"
 
 
 @cure(
@@ -156,13 +158,21 @@ def lookup_by_rows(site: Site) -> list[Term]:
     )
     if not tensor.details:
         return [picked]
-    tensors, block = site.node.graph.scope.subgraph.tensors, tensor.details.blockSize
-    scales, *zero_points = (
-        gather(constant(constant_data(tensors[index]).reshape(rows, -1, 1), "float32"), indices, 0)
-        for index in scale_tensors(tensor)
+    blocks = blocks_of(site.node.graph.scope.subgraph, tensor)
+    assert blocks is not None
+    size = math.gcd(blocks.shape[-1], tensor.shape[-1])  # The last block may be cut short.
+    shape, block = (
+        (*tensor.shape[:-1], tensor.shape[-1] // size),
+        (*blocks.shape[:-1], blocks.shape[-1] // size),
     )
-    steps = picked.reshape(count, picked.size // count // block, block)
-    return [mul(sub(steps, *zero_points) if zero_points else steps, scales)]
+
+    def picked_from(table: NDArray) -> Term:
+        whole = np.broadcast_to(spread(table, block, shape), shape)
+        return gather(constant(whole.reshape(rows, -1, 1), "float32"), indices, 0)
+
+    steps = picked.reshape(count, picked.size // count // size, size)
+    shifted = sub(steps, picked_from(blocks.zero_points)) if blocks.zero_points.any() else steps
+    return [mul(shifted, picked_from(blocks.scales))]
 
 
 @cure(

@@ -13,6 +13,7 @@ from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import rule
 from tflgpu_core.ops.variables import Handle, Variables
 from tflgpu_core.tflite.callees import callees
+from tflgpu_core.tflite.resources import variable_name
 
 
 @rule("the handle must not be an output of the model")
@@ -22,11 +23,7 @@ def stays_inside(op: Op) -> bool:
 
 @lowers("VAR_HANDLE", stays_inside)
 def var_handle(op: Op) -> Sequence[Handle]:
-    options = op.options("VarHandleOptions")
-    name, container = (
-        (text or b"").decode(errors="replace") for text in (options.sharedName, options.container)
-    )
-    return [Handle(f"the variable {name!r}" + (f" in {container!r}" if container else ""))]
+    return [Handle(variable_name(op.operator))]
 
 
 def _handle(op: Op) -> Handle:

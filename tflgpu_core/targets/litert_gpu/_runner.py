@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,11 +42,8 @@ def compile_content(content: bytes, precision: str, *, gpu_only: bool) -> Any:
 
 class Runner:
     def __init__(self, content: bytes, plan: Plan, precision: str, signature: int = 0) -> None:
-        self._signature = signature
         self._content, self._precision = content, precision  # LiteRT reads it for as long as it runs.
-        self._subgraph, self._shapes = plan.subgraph, plan.input_shapes
-        self._inputs = [plan.subgraph.tensors[index] for index in plan.subgraph.inputs]
-        self._outputs = [plan.subgraph.tensors[index] for index in plan.subgraph.outputs]
+        self._choose(plan, signature)
         log = self._load(gpu_only=False)
         if (adapter := log.adapter) is None:
             raise InterpreterError(f"LiteRT's GPU accelerator did not start: {log.cause()}")
@@ -59,18 +58,31 @@ class Runner:
                 self._load(gpu_only=True)
             self.delegation = Delegation(True, (), (total, 0))
 
+    def sibling(self, plan: Plan, signature: int) -> Runner:
+        """Runs another signature of the loaded model, and so on the same variables, until either is reset."""
+        other = copy.copy(self)
+        other._choose(plan, signature)
+        with other._explaining("load"):
+            other._create_buffers()
+        return other
+
+    def _choose(self, plan: Plan, signature: int) -> None:
+        self._signature, self._subgraph, self._shapes = signature, plan.subgraph, plan.input_shapes
+        self._inputs = [plan.subgraph.tensors[index] for index in plan.subgraph.inputs]
+        self._outputs = [plan.subgraph.tensors[index] for index in plan.subgraph.outputs]
+
     def reset(self) -> None:
         self._load(gpu_only=self.delegation.whole)
 
     def _load(self, gpu_only: bool) -> Log:
-        with captured_log() as read_log:
-            try:
-                self._compiled = compile_content(self._content, self._precision, gpu_only=gpu_only)
-                self._input_buffers = self._compiled.create_input_buffers(self._signature)
-                self._output_buffers = self._compiled.create_output_buffers(self._signature)
-            except (RuntimeError, ValueError) as error:
-                raise self._failure("load", read_log(), error) from error
+        with self._explaining("load") as read_log:
+            self._compiled = compile_content(self._content, self._precision, gpu_only=gpu_only)
+            self._create_buffers()
             return read_log()
+
+    def _create_buffers(self) -> None:
+        self._input_buffers = self._compiled.create_input_buffers(self._signature)
+        self._output_buffers = self._compiled.create_output_buffers(self._signature)
 
     def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:
         if len(inputs) != len(self._inputs):
@@ -80,19 +92,24 @@ class Runner:
                 raise UsageError(
                     f"{tensor} takes {tensor.type}{list(shape)}, not {array.dtype}{list(array.shape)}"
                 )
+        with self._explaining("run"):
+            # Values travel as bytes, since LiteRT's Python buffers know only some of the dtypes.
+            for buffer, tensor, array in zip(self._input_buffers, self._inputs, inputs, strict=True):
+                buffer.write(np.ravel(as_in_file(tensor, array)).view(np.uint8))
+            self._compiled.run_by_index(self._signature, self._input_buffers, self._output_buffers)
+            return [_read(*pair) for pair in zip(self._output_buffers, self._outputs, strict=True)]
+
+    @contextlib.contextmanager
+    def _explaining(self, action: str) -> Iterator[Callable[[], Log]]:
+        """Captures the log, which has the cause of a failure."""
         with captured_log() as read_log:
             try:
-                # Values travel as bytes, since LiteRT's Python buffers know only some of the dtypes.
-                for buffer, tensor, array in zip(self._input_buffers, self._inputs, inputs, strict=True):
-                    buffer.write(np.ravel(as_in_file(tensor, array)).view(np.uint8))
-                self._compiled.run_by_index(self._signature, self._input_buffers, self._output_buffers)
-                return [_read(*pair) for pair in zip(self._output_buffers, self._outputs, strict=True)]
+                yield read_log
             except (RuntimeError, ValueError) as error:
-                raise self._failure("run", read_log(), error) from error
-
-    def _failure(self, action: str, log: Log, error: Exception) -> InterpreterError:
-        cause = with_own_names(log.cause(str(error)), self._subgraph)
-        return InterpreterError(f"LiteRT's GPU accelerator cannot {action} the model: {cause}")
+                cause = with_own_names(read_log().cause(str(error)), self._subgraph)
+                raise InterpreterError(
+                    f"LiteRT's GPU accelerator cannot {action} the model: {cause}"
+                ) from error
 
 
 def _read(buffer: Any, tensor: Tensor) -> NDArray:

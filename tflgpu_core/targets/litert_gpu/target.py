@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata
@@ -12,7 +12,7 @@ import numpy as np
 from tflgpu_core.errors import DeviceError, InterpreterError, StageError
 from tflgpu_core.options import LITERT_GPU
 from tflgpu_core.planning.delegation import delegate
-from tflgpu_core.planning.plan import OpPlacement, Plan, make_plan
+from tflgpu_core.planning.plan import OpPlacement, Plan, bound_together, make_plan
 from tflgpu_core.targets.base import Delegation, Target
 from tflgpu_core.targets.litert_gpu._coverage import Attribution
 from tflgpu_core.targets.litert_gpu._runner import Runner, standalone
@@ -37,13 +37,21 @@ class LiteRtGpu(Target):
 
     def prepare(self, plan: Plan) -> Callable[[], Runner]:
         self.device.activate()
-        entries = [each.subgraph for each in plan.model.signatures.values()] or [0]
-        if self.as_saved and plan.subgraph.index in entries:
+        if self.as_saved and plan.subgraph.index in (entries := _entries(plan)):
             return partial(
                 Runner, bytes(plan.model.content), plan, self.precision, entries.index(plan.subgraph.index)
             )
         # The accelerator compiles as it loads, before an input can be resized, so the file gets the shapes.
         return partial(Runner, standalone(plan.edit()), plan, self.precision)
+
+    def load_together(self, plans: Sequence[Plan]) -> list[Runner]:
+        self.device.activate()
+        entries = _entries(plans[0])
+        if any(plan.subgraph.index not in entries for plan in plans):
+            raise InterpreterError("LiteRT's GPU accelerator runs only the subgraphs that a signature names")
+        numbers = [entries.index(plan.subgraph.index) for plan in plans]
+        first = Runner(bound_together(plans).save(), plans[0], self.precision, numbers[0])
+        return [first, *map(first.sibling, plans[1:], numbers[1:])]
 
     def placements(self, plan: Plan, delegation: Delegation) -> list[OpPlacement]:
         if delegation.whole:
@@ -53,6 +61,11 @@ class LiteRtGpu(Target):
         if not any(refusals) or (delegation.counts and not delegation.counts[0]):
             refusals = [own or ["the accelerator does not say that it runs this op"] for own in refusals]
         return delegate(plan, refusals)
+
+
+def _entries(plan: Plan) -> list[int]:
+    """The subgraphs, in the order in which the accelerator numbers signatures."""
+    return [each.subgraph for each in plan.model.signatures.values()] or [0]
 
 
 def find_adapter() -> Adapter:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import numpy.typing as npt
 
 from tflgpu_core.errors import InterpreterError, UsageError
-from tflgpu_core.graph.ir import checked
+from tflgpu_core.graph.ir import Graph, checked
 from tflgpu_core.options import BuildOptions, check_choice
 from tflgpu_core.planning.transform import Transformed
 from tflgpu_core.targets.base import Delegation
@@ -22,44 +22,56 @@ from tflgpu_core.targets.opencl.runtime.cache import default_tuning_folder
 from tflgpu_core.targets.opencl.runtime.devices import Device, open_device
 from tflgpu_core.targets.opencl.runtime.executor import Executor
 from tflgpu_core.targets.opencl.runtime.program import Program, device_errors, traits_of
+from tflgpu_core.targets.opencl.sharing import Sharing, Use
 from tflgpu_core.targets.opencl.tuning.tuner import Tuner
-from tflgpu_core.tflite.model import DTYPES
+from tflgpu_core.tflite.model import DTYPES, as_held, as_in_file
 from tflgpu_kernels.primitives.formula import NDArray, Shape
 
 Inputs = Sequence[npt.ArrayLike] | Mapping[str, npt.ArrayLike]
 
 
 class Executable:
-    """Calls from several threads take turns."""
+    """It shares variables and weights with a `sibling` of the same model. Calls on any of them take turns."""
 
-    def __init__(self, transformed: Transformed, device: Device, options: BuildOptions) -> None:
+    def __init__(
+        self,
+        transformed: Transformed,
+        device: Device,
+        options: BuildOptions,
+        sibling: Executable | None = None,
+    ) -> None:
         plan = self._plan = transformed.plan
         opened = open_device(device)
-        traits = traits_of(opened, options.schedule)
+        traits = replace(traits_of(opened, options.schedule), shares_weights=len(plan.model.signatures) > 1)
+        self._sharing: Sharing = sibling._sharing if sibling else Sharing(opened, traits)
+        self._lock, residents = self._sharing.lock, self._sharing.residents
         in_float = ops_in_float(plan) if options.precision == "fp16" else frozenset()
-        build = partial(Program, transformed.graphs, opened, traits, options.precision, in_float=in_float)
-        if options.tune_seconds is None:
-            self._program, self._tuned_kernels = build(), 0
-        else:
-            tuner = Tuner(opened, options.tuning_folder or default_tuning_folder())
-            self._program = tuner.tune(lambda choose: build(choose=choose), options.tune_seconds)
-            self._tuned_kernels = tuner.winners
-        executors = iter(self._program.executors)
-        self._checks = {
-            executor: graph.checks
-            for executor, graph in zip(self._program.executors, transformed.graphs, strict=True)
-        }
-        editable = functools.cache(plan.edit)
+        build = partial(Program, transformed.graphs, opened, traits, options.precision, residents, in_float)
+        with self._lock, device_errors("compiling"), residents.keeping_state():
+            if options.tune_seconds is None:
+                self._program, self._tuned_kernels = build(), 0
+            else:
+                tuner = Tuner(opened, options.tuning_folder or default_tuning_folder())
+                self._program = tuner.tune(lambda choose: build(choose=choose), options.tune_seconds)
+                self._tuned_kernels = tuner.winners
+        graphs = dict(zip(self._program.executors, transformed.graphs, strict=True))
+        executors, editable = iter(graphs), functools.cache(plan.edit)
+        self._checks = {executor: graph.checks for executor, graph in graphs.items()}
         self._runners: list[Executor | Fallback] = [
             next(executors) if segment.on_gpu else Fallback(plan, segment, editable())
             for segment in plan.segments
         ]
+        self._uses = {
+            runner: runner.uses if isinstance(runner, Fallback) else _uses(graphs[runner], self._program)
+            for runner in self._runners
+        }
+        self._family: weakref.WeakSet[Executable] = sibling._family if sibling else weakref.WeakSet()
+        self._family.add(self)
         self._constant_outputs = {
             index: plan.scope.builder.static_data(plan.scope.stored(index))
             for index in plan.subgraph.outputs
             if plan.scope.is_static(index)
         }
-        self._lock = threading.Lock()
 
     @property
     def delegation(self) -> Delegation:
@@ -74,11 +86,14 @@ class Executable:
         return self._run(inputs, None)
 
     def reset(self) -> None:
+        """Resets its siblings too."""
         with self._lock:
-            self._program.reset()
-            for runner in self._runners:
-                if isinstance(runner, Fallback):
-                    runner.reset()
+            self._sharing.forget()
+            for member in self._family:
+                member._program.reset()
+                for runner in member._runners:
+                    if isinstance(runner, Fallback):
+                        runner.reset()
 
     def run_partition(self, number: int, inputs: Sequence[NDArray]) -> list[NDArray]:
         with device_errors("running"):
@@ -91,7 +106,7 @@ class Executable:
         return CompiledInfo(
             program.traits.schedule,
             sum(executor.activation_bytes for executor in program.executors),
-            sum(executor.constant_bytes for executor in program.executors),
+            program.constant_bytes,
             len(names),
             len(set(names)),
             program.arithmetic,
@@ -133,6 +148,7 @@ class Executable:
         with self._lock, device_errors("running"):
             for segment, runner in zip(plan.segments, self._runners, strict=True):
                 arguments = [tensors[index] for index in segment.inputs]
+                self._sharing.hand_over(self._uses[runner])
                 if isinstance(runner, Fallback):
                     tensors.update(zip(segment.outputs, runner.run(arguments), strict=True))
                     continue
@@ -169,7 +185,7 @@ class Executable:
             tensor = subgraph.tensors[index]
             if index not in given:
                 raise UsageError(f"the input {tensor} is missing")
-            array = np.asarray(given[index])
+            array = as_held(np.asarray(given[index]))
             dtype = DTYPES.get(tensor.type, array.dtype)
             if array.shape != shape:
                 raise UsageError(
@@ -177,8 +193,14 @@ class Executable:
                 )
             if array.dtype != dtype and not _converts(array, dtype):
                 raise UsageError(f"the input {tensor} must be {dtype}, not {array.dtype}")
-            accepted[index] = np.asarray(array, dtype, order="C")
+            accepted[index] = as_held(as_in_file(tensor, np.asarray(array, dtype, order="C")))
         return accepted
+
+
+def _uses(graph: Graph, program: Program) -> dict[str, Use]:
+    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    pairs = zip(graph.variables[::-1], graph.inputs[::-1], strict=False)
+    return {each.name: Use(program.variables[each.name], each.initial, old in read) for each, old in pairs}
 
 
 def _converts(array: NDArray, dtype: np.dtype[np.generic]) -> bool:

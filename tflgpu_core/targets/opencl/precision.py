@@ -20,5 +20,7 @@ def _rounds_to_grid(subgraph: Subgraph, operator: Operator) -> bool:
     """A cell with state and quantised weights rounds its float activations as it goes."""
     operands = [subgraph.tensors[index] for index in operator.inputs if index != ABSENT]
     tensors = [subgraph.tensors[index] for index in operator.outputs if index != ABSENT]
+    if any(tensor.type == "BFLOAT16" for tensor in tensors):  # It has the range of a float.
+        return True
     tensors += operands if any(tensor.is_variable for tensor in operands) else ()
     return any(tensor.quantization and "INT" in tensor.type for tensor in tensors)

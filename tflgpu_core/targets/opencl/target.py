@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -39,10 +39,17 @@ class OpenCl(Compiler):
     def load(self, plan: Plan) -> Executable:
         return self.prepare(plan)()
 
-    def build(self, transformed: Transformed) -> Executable:
+    def load_together(self, plans: Sequence[Plan]) -> list[Executable]:
+        first = self.load(plans[0])
+        return [first, *(self.load_beside(first, plan) for plan in plans[1:])]
+
+    def load_beside(self, sibling: Executable, plan: Plan) -> Executable:
+        return self.build(transform(plan, self.disabled_passes), sibling)
+
+    def build(self, transformed: Transformed, sibling: Executable | None = None) -> Executable:
         from tflgpu_core.targets.opencl.executable import Executable  # Planning alone needs no PyOpenCL.
 
-        return Executable(transformed, self.device, self.options)
+        return Executable(transformed, self.device, self.options, sibling)
 
     def without(self, passes: Collection[str]) -> OpenCl:
         return replace(self, disabled_passes=passes)

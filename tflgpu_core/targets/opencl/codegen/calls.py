@@ -26,20 +26,24 @@ Chooser = Callable[[Problem], Kernel]
 _SAMPLES = 256
 
 
-class ConstantPool:
-    """Keeps one copy of the weights that several kernels pack alike, as the steps of an unrolled loop do.
+def fingerprint(array: NDArray) -> tuple[Shape, DType, bytes]:
+    """From a sample, so that weights which occur once are not read through."""
+    return array.shape, array.dtype, array.flat[:: array.size // _SAMPLES | 1].tobytes()
 
-    It looks arrays up by a sample, so that weights which occur once are not read through.
-    """
+
+def same_bytes(first: NDArray, second: NDArray) -> bool:
+    return first.tobytes() == second.tobytes()
+
+
+class ConstantPool:
+    """Keeps one copy of the weights that several kernels pack alike, as the steps of an unrolled loop do."""
 
     def __init__(self) -> None:
         self._blocks: dict[tuple[Shape, DType, bytes], Value] = {}
 
     def block(self, array: NDArray) -> Value:
-        new = Value(array.shape, array.dtype, array)
-        sample = array.flat[:: array.size // _SAMPLES | 1].tobytes()
-        known = self._blocks.setdefault((array.shape, array.dtype, sample), new)
-        return known if known is new or np.asarray(known.data).tobytes() == array.tobytes() else new
+        known = self._blocks.setdefault(fingerprint(array), new := Value(array.shape, array.dtype, array))
+        return known if known is new or same_bytes(np.asarray(known.data), array) else new
 
 
 class Scheduler:

@@ -73,6 +73,11 @@ class Code:
     def calls(self) -> list[Call]:
         return [each for each in flatten(self.instructions) if isinstance(each, Call)]
 
+    @property
+    def constants(self) -> list[Value]:
+        blocks = (ref.block for each in flatten(self.instructions) for ref in each.refs)
+        return list(dict.fromkeys(block for block in blocks if block.data is not None))
+
 
 def flatten(instructions: Sequence[Instruction]) -> Iterator[Call | Move]:
     for each in instructions:

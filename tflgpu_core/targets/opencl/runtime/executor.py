@@ -12,10 +12,9 @@ import numpy as np
 import pyopencl as cl
 
 from tflgpu_core.graph.ir import Value
-from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Ref, Repeat, block_bytes, flatten
+from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Ref, Repeat
 from tflgpu_core.targets.opencl.runtime.launchers import Bound, Launcher
 from tflgpu_core.targets.opencl.runtime.lifetimes import lifetimes
-from tflgpu_core.targets.opencl.runtime.memory import Block
 from tflgpu_core.targets.opencl.runtime.storage import Place, Storage
 from tflgpu_kernels.primitives.formula import BOOL, NDArray
 
@@ -30,7 +29,7 @@ class Timed(NamedTuple):
 
 
 class Executor:
-    """`variables` has a place for each variable's name. `make_launcher` is told every buffer."""
+    """`residents` has a place for each constant and variable. `make_launcher` is told every buffer."""
 
     def __init__(
         self,
@@ -38,29 +37,20 @@ class Executor:
         names: Mapping[Call, str],
         make_launcher: Callable[[Mapping[Call, str], Iterable[cl.Buffer]], Launcher],
         storage: Storage,
-        variables: Mapping[str, Place],
+        residents: Mapping[Value, Place],
     ) -> None:
         self.code = code
         self.names = {call: names[call] for call in code.calls}
         self._storage = storage
         queue = self._queue = storage.queue
-        self._places = {block: variables[variable.name] for block, variable in code.variables.items()}
-        self.activation_bytes = self._allocate(lifetimes(code))
-        blocks = (ref.block for each in flatten(code.instructions) for ref in each.refs)
-        constants = dict.fromkeys(block for block in blocks if block.data is not None)
-        self.constant_bytes = self._allocate({block: Block(block_bytes(block), 0, 0) for block in constants})
-        for block in reversed(constants):  # The newest first, so that the heap can shrink as they go.
-            block.data = storage.keep(self._places[block], np.asarray(block.data))
+        blocks = lifetimes(code)
+        places, self.activation_bytes = storage.allocate(list(blocks.values()))
+        self._places = {**residents, **dict(zip(blocks, places, strict=True))}
         self._launcher = make_launcher(self.names, [buffer for buffer, _ in self._places.values()])
         self._write(code.inputs, [np.zeros(block.shape, block.dtype) for block in code.inputs])
         self._launcher.warm_up(self._each_once(), queue)
         at_once = _launches(code.instructions) < _MAX_BATCH
         self._whole = self._launcher.prepare(next(self._batches(queue))) if at_once else None
-
-    def _allocate(self, blocks: Mapping[Value, Block]) -> int:
-        places, size = self._storage.allocate(list(blocks.values()))
-        self._places.update(zip(blocks, places, strict=True))
-        return size
 
     def _each_once(self) -> list[Bound]:
         return [(call, [self._places[ref.block] for ref in call.refs]) for call in self.code.calls]

@@ -7,19 +7,18 @@ import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
-import numpy as np
 import pyopencl as cl
 
 from tflgpu_core.errors import DeviceError
-from tflgpu_core.graph.ir import Graph
+from tflgpu_core.graph.ir import Graph, Value
 from tflgpu_core.targets.opencl.codegen.calls import Chooser
 from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Repeat
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime.binaries import TemplateCache, built
 from tflgpu_core.targets.opencl.runtime.executor import Executor
 from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher, Launcher
-from tflgpu_core.targets.opencl.runtime.memory import Block
-from tflgpu_core.targets.opencl.runtime.storage import Place, Storage, open_storage
+from tflgpu_core.targets.opencl.runtime.residents import Residents
+from tflgpu_core.targets.opencl.runtime.storage import Place
 from tflgpu_kernels.schedules.dispatch import link_dispatched
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Schedule
 from tflgpu_kernels.schedules.problem import Problem
@@ -53,20 +52,18 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
     )
 
 
-def load(
-    codes: Sequence[Code],
-    traits: DeviceTraits,
-    storage: Storage,
-    variables: Mapping[str, Place],
-    *,
-    cached: bool = True,
-) -> tuple[str, list[Executor]]:
-    """Gives the source of one program for all the codes, and an executor for each."""
-    calls = [call for code in codes for call in code.calls]
-    source, linked = (link_dispatched if traits.dispatched else link)([call.kernel for call in calls], traits)
-    names = dict(zip(calls, linked, strict=True))
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(linked))}
-    with device_errors("compiling"), built(storage.queue.context, source, cached=cached) as program:
+class Linked:
+    """One OpenCL program for all the codes, and an executor for each."""
+
+    def __init__(
+        self, codes: Sequence[Code], traits: DeviceTraits, residents: Residents, *, cached: bool = True
+    ) -> None:
+        calls, storage = [call for code in codes for call in code.calls], residents.storage
+        self.source, linked = (link_dispatched if traits.dispatched else link)(
+            [call.kernel for call in calls], traits
+        )
+        names = dict(zip(calls, linked, strict=True))
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(linked))}
 
         def launcher(own: Mapping[Call, str], buffers: Iterable[cl.Buffer]) -> Launcher:
             if traits.dispatched:
@@ -75,11 +72,20 @@ def load(
                 )
             return DirectLauncher(program, own)
 
-        return source, [Executor(code, names, launcher, storage, variables) for code in codes]
+        def places(code: Code) -> dict[Value, Place]:
+            held = {block: cast(Place, self._constants[block].place) for block in code.constants}
+            return held | {block: self.variables[each.name].place for block, each in code.variables.items()}
+
+        with device_errors("compiling"), built(storage.queue.context, self.source, cached=cached) as program:
+            self.variables = residents.variables(each for code in codes for each in code.variables.values())
+            self._constants, self.constant_bytes = residents.constants(
+                block for code in codes for block in code.constants
+            )
+            self.executors = [Executor(code, names, launcher, storage, places(code)) for code in codes]
 
 
-class Program:
-    """`share_memory=False` gives every value a buffer of its own, so that a checker can see overruns."""
+class Program(Linked):
+    """The kernels of some graphs. Without `residents`, it shares nothing with another program."""
 
     def __init__(
         self,
@@ -87,7 +93,7 @@ class Program:
         device: cl.Device,
         traits: DeviceTraits,
         precision: str,
-        share_memory: bool = True,
+        residents: Residents | None = None,
         in_float: frozenset[int] = frozenset(),
         choose: Chooser = Problem.kernel,
     ) -> None:
@@ -96,20 +102,15 @@ class Program:
         in_half = any(call.kernel.computes_in_half for code in codes for call in code.calls)
         self.arithmetic = "fp16" if in_half else "fp32"
         with device_errors("compiling"):
-            context = self._context = cl.Context([device])
-            self._storage = open_storage(context, traits, share_memory)
-            self._initial = {each.name: each.initial for graph in graphs for each in graph.variables}
-            blocks = [Block(initial.nbytes, 0, 0) for initial in self._initial.values()]
-            self._variables = dict(zip(self._initial, self._storage.allocate(blocks)[0], strict=True))
-        self.source, self.executors = load(codes, traits, self._storage, self._variables)
+            self._residents = residents or Residents(device, traits)
+        self._initial = {each.name: each.initial for graph in graphs for each in graph.variables}
+        super().__init__(codes, traits, self._residents)
         self.reset()
 
     def reset(self) -> None:
         with device_errors("resetting the state"):
-            self._storage.write(
-                (self._variables[name], np.ascontiguousarray(initial))
-                for name, initial in self._initial.items()
-            )
+            for name, initial in self._initial.items():
+                self.variables[name].write(initial)
 
     def time_calls(self) -> dict[Call, float]:
         """Estimates the seconds that a run spends in each call, and resets the state.

@@ -13,8 +13,8 @@ from tflgpu_core.errors import DeviceError
 from tflgpu_core.graph.ir import Value
 from tflgpu_core.targets.opencl.codegen.code import Call, Code, Ref
 from tflgpu_core.targets.opencl.runtime.executor import Executor
-from tflgpu_core.targets.opencl.runtime.program import device_errors, load
-from tflgpu_core.targets.opencl.runtime.storage import open_storage
+from tflgpu_core.targets.opencl.runtime.program import Linked, device_errors
+from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_kernels.primitives.formula import FLOAT16, DType, NDArray
 from tflgpu_kernels.schedules.problem import Problem
 
@@ -29,8 +29,7 @@ class Trial:
     def __init__(self, problem: Problem, device: cl.Device) -> None:
         self._problem = problem
         with device_errors("tuning"):
-            self._context = cl.Context([device])  # On Intel's driver, a queue does not keep it alive.
-            self._storage = open_storage(self._context, problem.traits)
+            self._residents = Residents(device, problem.traits)
         rng = np.random.default_rng(0)
         self._operands = [Value((each.size,), each.dtype, each.data) for each in problem.operands]
         shape = problem.primitive.shape
@@ -61,7 +60,7 @@ class Trial:
         """In one program if that works, since each program has a price. Leaves out those that fail."""
         try:
             codes = [self._code(choice) for choice in choices]
-            _, executors = load(codes, self._problem.traits, self._storage, {}, cached=False)
+            executors = Linked(codes, self._problem.traits, self._residents, cached=False).executors
         except DeviceError:
             if len(choices) > 1:
                 for choice in choices:
