@@ -82,6 +82,8 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
     models = "".join(
         f'[[models]]\npath = "scale.tflite"\nname = "{name}"\ninput = "x.npy"\n' for name in names
     )
+    models += 'baseline = "float.tflite"\n'
+    (home / "float.tflite").write_bytes(scaling_model())
     (home / "sum.tflite").write_bytes(large_sum())
     models += '[[models]]\npath = "sum.tflite"\n[[models]]\npath = "missing.tflite"'
     (home / "zoo.toml").write_text(f'matrix.precisions = ["fp16"]\n{models}')
@@ -97,13 +99,15 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
     assert sorted(zip(tables.models.model, tables.models.status, strict=True)) == sorted(expected.items())
     assert sorted(tables.latency.model) == ["a", "b", "c", "hangs_once"]
     assert tables.runs.complete.tolist() == [True]
+    compared = tables.models.set_index("model").loc["c"]
+    assert compared.baseline_path == str(home / "float.tflite") and compared.baseline_relative_l2 < 1e-3
     wrong = tables.models.set_index("model").loc["sum"]
     assert wrong.path == str(home / "sum.tflite") and (home / "results" / wrong.source_path).exists()
     report = json.loads((home / "results" / wrong.diagnosis_path / "diagnosis.json").read_text())
     assert Path(report["reproducer"]) == home / "results" / wrong.reproducer_path
     assert Path(report["reproducer"]).exists()
     with prefect_api(api) as client:
-        states = {name: task["state_name"] for name, task in task_runs(client, count=34).items()}
+        states = {name: task["state_name"] for name, task in task_runs(client, count=35).items()}
     assert [
         states[f"{stage} sum (opencl, full, fp16)"]
         for stage in ("compile", "validate", "diagnose", "dispatch")

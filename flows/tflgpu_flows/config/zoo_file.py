@@ -46,6 +46,10 @@ def _check_path(text: str) -> str:
     return text
 
 
+def _check_baseline(text: str) -> str:
+    return text if is_address(text) else _check_path(text)
+
+
 def _check_sha256(text: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{64}", digest := text.removeprefix("sha256:")):
         raise ValueError("expected 64 hexadecimal digits, as sha256sum prints them")
@@ -178,6 +182,7 @@ class ZooModel(Table):
     input: ZooInput | None = None
     inputs: dict[str, ZooInput] = Field(default_factory=dict)
     tolerances: list[ZooTolerance] = Field(default_factory=list)
+    baseline: Annotated[Text, AfterValidator(_check_baseline)] | None = Field(default=None, repr=False)
 
     @field_validator("expected_status")
     @classmethod

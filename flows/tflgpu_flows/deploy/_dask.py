@@ -124,6 +124,8 @@ def _files_of(entry: Entry) -> dict[Path, bytes] | None:
             and entry.path.stat().st_size <= entry.limits.file_bytes
         ):
             paths = {entry.path, *(path for spec in entry.inputs for path in spec.files)}
+            if entry.baseline and entry.baseline.path:
+                paths.add(entry.baseline.path)
             return {path: path.read_bytes() for path in paths}
     return None
 

@@ -119,6 +119,8 @@ def _unpack(entry: Entry, files: dict[Path, bytes], scratch: Path) -> Entry:
         places[path].parent.mkdir()
         places[path].write_bytes(content)
     inputs = tuple(replace(spec, files=tuple(places[path] for path in spec.files)) for spec in entry.inputs)
+    if entry.baseline and entry.baseline.path:
+        entry = replace(entry, baseline=replace(entry.baseline, path=places[entry.baseline.path]))
     return replace(entry, path=places[entry.path], origin=entry.origin or str(entry.path), inputs=inputs)
 
 

@@ -36,6 +36,8 @@ class Fingerprints:
     def _hash(self, facts: dict[str, Any], host: RunRow) -> str:
         for name in _NOT_OF_THE_ENTRY:
             del facts["entry"][name]
+        if baseline := facts["entry"]["baseline"]:
+            del baseline["origin"], baseline["path"]  # Its `sha256` stands for them.
         text = json.dumps([facts, list(map(host.get, _OF_THE_HOST))], sort_keys=True, default=self._file)
         return hashlib.sha256(text.encode()).hexdigest()
 

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Literal, TypeVar, cast
 
 from tflgpu_core.errors import InvalidModelError
-from tflgpu_core.inputs.steps import make_inputs, validation_steps
+from tflgpu_core.inputs.steps import Steps, make_inputs, ordinary, validation_steps
 from tflgpu_core.planning.delegation import not_loaded
 from tflgpu_core.planning.litert.profile import predict
 from tflgpu_core.planning.plan import Coverage, OpPlacement
@@ -20,6 +20,7 @@ from tflgpu_core.planning.transform import Transformed, transform
 from tflgpu_core.rewrites.float_form import has_dynamic_range_weights
 from tflgpu_core.targets.base import Compiler, Delegation, Runner, Target
 from tflgpu_core.targets.isolated import Isolated
+from tflgpu_core.targets.litert_cpu import LiteRtCpu
 from tflgpu_core.targets.opencl.executable import Executable
 from tflgpu_core.targets.opencl.roofline import KernelRates, Roofline, kernel_rates
 from tflgpu_core.targets.opencl.target import OpenCl
@@ -144,6 +145,12 @@ class Stages:
         """The ops that compute in float for this plan's references. Plans that agree in them share those."""
         on_device = with_callees(self._plan.model, self._plan.subgraph, self._plan.device_ops)
         return [(graph.index, op.index) for graph, op in on_device if has_dynamic_range_weights(graph, op)]
+
+    def run_ordinary_steps(self, kernel_set: str | None) -> tuple[Steps, Steps]:
+        """The validation's inputs, and the outputs for them: the target's, or else that CPU kernel set's."""
+        steps = ordinary(validation_steps(self._plan, self.job.options.seed, self.job.entry.inputs))
+        runner = LiteRtCpu(kernel_set).load(self._plan) if kernel_set else self._runner
+        return steps, [runner.run(inputs) for inputs in steps]
 
     def take_turn(self, seconds: float) -> list[float]:
         return take_turn(lambda: self._runner.run(self._inputs), seconds)

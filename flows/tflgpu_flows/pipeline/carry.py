@@ -52,4 +52,5 @@ def _unchanged(run: Run, jobs: Sequence[Job], source: str) -> Iterator[tuple[Job
 
 
 def _is_worth_another_try(row: ModelRow) -> bool:
-    return row["status"] in _WORTH_ANOTHER_TRY or OUT_OF_MEMORY in (row["diagnosis_message"] or "")
+    stopped = row["status"] in _WORTH_ANOTHER_TRY or row["baseline_status"] in _WORTH_ANOTHER_TRY
+    return stopped or OUT_OF_MEMORY in (row["diagnosis_message"] or "")

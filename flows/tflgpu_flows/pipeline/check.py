@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from tflgpu_core.errors import StageError, TflgpuError
+from tflgpu_core.inputs.steps import Steps
 from tflgpu_core.options import LITERT_PROFILE
 from tflgpu_core.planning.litert.profile import CHECKED_VERSION
 from tflgpu_core.planning.placement import FOLDED_FOR_THE_CPU, HALF_WEIGHTS
@@ -21,6 +22,7 @@ from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.workers.resources import OUT_OF_MEMORY
 from tflgpu_flows.addresses import explain
 from tflgpu_flows.paths import file_sha256
+from tflgpu_flows.pipeline._baseline import against_baseline
 from tflgpu_flows.pipeline._reference_cache import references_of
 from tflgpu_flows.pipeline._stages import CompilerStages, Findings, Stages, stages_for, start_worker
 from tflgpu_flows.pipeline.binding import bind_job
@@ -36,11 +38,13 @@ _LEAST_FREE_BYTES = 8 << 20
 
 
 def check_model(job: Job, store: Store) -> Result:
-    """Does all but the benchmark. The verdict is stored before the work that only adds to it."""
+    """Does all but the benchmark. The verdict is stored before the diagnosis, which only adds to it."""
     result = Result(job, describe_job(job) | {"host": platform.node(), "message": ""})
     record, model = Record(result, store), result.model
     with ExitStack() as stack:
         (check := _Check(record, stack)).reach_verdict()
+        if job.entry.baseline:
+            record.extend(record.task("baseline", partial(against_baseline, result.job, check.last_run)))
     job = result.job  # With its shapes bound.
     if model["status"] in ("timeout", "inconclusive") or model["message"].startswith(OUT_OF_MEMORY):
         model["message"] += job.advice_on_sizes
@@ -83,6 +87,15 @@ class _Check:
             and (self._job.tune_seconds is None or record.stage("tune", self._tune, exclusive=True))
         ):
             record.stage("validate", self._validate)
+
+    def last_run(self) -> tuple[Steps, Steps]:
+        """Gives the inputs and outputs of each step, and ends the worker, which frees its memory."""
+        model = self._model
+        if model["status"] not in (*AGREEING_STATUSES, "mismatch", "cpu_only"):
+            raise StageError("skipped", "the model itself gave no outputs")
+        kernel_set = model["cpu_kernel_sets"][0] if model["status"] == "cpu_only" else None
+        with self._stack:
+            return self._worker.call(Stages.run_ordinary_steps, kernel_set)
 
     @property
     def target_failed(self) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar, cast
 
 from tflgpu_core.errors import StageError
@@ -13,7 +13,7 @@ from tflgpu_flows.pipeline._stages import Findings
 from tflgpu_flows.pipeline.job import Job
 from tflgpu_flows.pipeline.locks import machine_lock
 from tflgpu_flows.progress import show_stage
-from tflgpu_flows.results.rows import LatencyRow, ModelRow, Row
+from tflgpu_flows.results.rows import AccuracyRow, LatencyRow, ModelRow, Row
 from tflgpu_flows.results.statuses import AGREEING_STATUSES, FAILING_STATUSES
 from tflgpu_flows.results.store import Store
 from tflgpu_flows.tasks import Ending, run_task
@@ -49,6 +49,8 @@ def describe_job(job: Job) -> ModelRow:
         "device_kind": job.target.device.kind,
         "driver_version": job.target.device.driver,
         "fingerprint": job.fingerprint,
+        "baseline_path": entry.baseline.origin if entry.baseline else None,
+        "baseline_sha256": entry.baseline.sha256 if entry.baseline else None,
     }
 
 
@@ -105,6 +107,11 @@ class Record:
         if findings.artifact:
             column, suffix, text = findings.artifact
             self.result.model[column] = self._store.add_artifact(text, suffix)
+
+    def extend(self, findings: Findings) -> None:
+        """As `add`, but its rows of `accuracy` join those that wait to be saved."""
+        earlier = cast(Sequence[AccuracyRow], self._unsaved.get("accuracy", ()))
+        self.add(replace(findings, accuracy=[*earlier, *findings.accuracy]))
 
     def save(self, *, pending: str | None) -> None:
         """The row in `models` goes last, so that whoever sees it finds the others."""

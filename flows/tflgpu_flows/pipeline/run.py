@@ -156,6 +156,7 @@ def prepare_run(config: RunConfig, executor: Executor) -> Run:
         tags=config.tags,
         model_folder=config.model_folder,
         input_shapes=config.input_shapes,
+        with_baselines=True,
     )
     if zoo.is_local:  # Then a mistake shows before Prefect starts.
         checked_entries(config, zoo)

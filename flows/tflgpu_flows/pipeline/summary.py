@@ -61,6 +61,8 @@ def _remarks(label: str, model: ModelRow, address: str) -> Iterator[str]:
         yield f"  Its files are in {address.rstrip('/')}/{model['diagnosis_path']}"
     for hazard in model["hazards"] or ():
         yield f"{label}: hazard: {hazard}"
+    if model["baseline_message"]:
+        yield f"{label}: against its float original: {model['baseline_message']}"
 
 
 def _bindings(models: Mapping[Key, ModelRow]) -> Iterator[str]:

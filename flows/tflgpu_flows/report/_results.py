@@ -12,6 +12,7 @@ from tflgpu_core.options import OPENCL, TARGETS
 from tflgpu_flows.report.history import Timeline
 from tflgpu_flows.report.series import Series, profile_order
 from tflgpu_flows.results.rows import (
+    BASELINE_ROLE,
     AccuracyRow,
     ConversionRow,
     KernelRow,
@@ -60,6 +61,7 @@ class Results:
         self.targets = [target for target in TARGETS if any(key.target == target for key in rows)]
         self.history = Timeline(store, series.history)
         ops, accuracy = self._read("ops", _OF_OPS), self._read("accuracy", _OF_ACCURACY)
+        accuracy = accuracy.filter(~pc.field("role").isin([BASELINE_ROLE]))
         self.ops, self.refused = ByKey[OpRow](ops), ByKey[OpRow](ops.filter(~pc.field("on_gpu")))
         self.accuracy, self.errors = ByKey[AccuracyRow](accuracy), _largest_errors(accuracy)
         self.passes = ByKey[PassRow](self._read("passes", _OF_PASSES))

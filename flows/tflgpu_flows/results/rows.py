@@ -11,6 +11,8 @@ from typing import Annotated, NamedTuple, TypedDict
 
 from tflgpu_core.options import LITERT_GPU, LITERT_PROFILE, OPENCL
 
+BASELINE_ROLE = "baseline"  # In `accuracy`: against the float original, and no part of a verdict.
+
 
 class Key(NamedTuple):
     """What tells the results of one run apart. Every table but `runs` has these columns.
@@ -197,6 +199,20 @@ class ModelRow(Row, total=False):
     require_gpu: Annotated[bool, "Whether any op on the CPU fails the run"]
     litert_prediction: Annotated[
         str | None, "What the profile `litert` expects to go wrong on `litert-gpu`; empty for nothing"
+    ]
+    baseline_path: Annotated[
+        str | None, "The float original that the zoo names as `baseline`; null without one"
+    ]
+    baseline_sha256: Annotated[str | None, "That file's hash; null if it could not be had"]
+    baseline_status: Annotated[
+        str | None, "`compared`, `skipped`, or the status of what went wrong; it never fails the run"
+    ]
+    baseline_message: Annotated[str | None, "The figures below in words, or why there are none; one line"]
+    baseline_output: Annotated[str | None, "The output that is furthest from the original's, labels aside"]
+    baseline_relative_l2: Annotated[float | None, "Its relative L2 error, at its worst step"]
+    baseline_cosine: Annotated[float | None, "Its cosine at that step"]
+    baseline_top1_agreement: Annotated[
+        float | None, "The lowest top-1 agreement of an output with the original's, as a mean over the steps"
     ]
 
 

@@ -56,6 +56,10 @@ class Source:
         return public(self.file) if isinstance(self.file, str) else str(self.file)
 
     @property
+    def is_local(self) -> bool:
+        return isinstance(self.file, Path | Synthetic)
+
+    @property
     def is_archive(self) -> bool:
         return self.member is not None or (names_an_archive(self.file_name) and not self.is_whole_bundle)
 

@@ -16,6 +16,16 @@ SHAPES_OPTION = "input_shapes (--input-shape)"
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """The float original of a model. It has either a file or a problem."""
+
+    origin: str  # How tables and messages name it.
+    path: Path | None = None
+    sha256: str | None = None
+    problem: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
 class Entry:
     name: str
     path: Path
@@ -30,6 +40,7 @@ class Entry:
     origin: str | None = None  # Where it came from, if `path` is only a copy.
     may_be_bundle: bool = False  # Whether it is a `.task` file that was not taken apart.
     problem: tuple[str, str] | None = None  # The status and message of a model that could not be had.
+    baseline: Baseline | None = None
 
     @property
     def signature(self) -> str | None:

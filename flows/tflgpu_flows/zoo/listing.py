@@ -4,7 +4,7 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
@@ -30,6 +30,8 @@ class Request:
     source: Source
     folders: tuple[str, ...] = ()  # These tell it from others of its name.
     place: str = ""  # Where a zoo file asks for it.
+    zoo_file: Path | None = None
+    baseline: str | None = field(default=None, repr=False)  # As that file has it, with any secret.
 
 
 @contextmanager
@@ -89,7 +91,8 @@ class _Lister:
                     requests = self._on_disk(entry, model, path.parent, place)
             else:
                 requests = [_elsewhere(entry, model, file)]
-            yield from (replace(request, place=place) for request in requests)
+            for request in requests:
+                yield replace(request, place=place, zoo_file=path, baseline=model.baseline)
 
     def _on_disk(self, entry: Entry, model: ZooModel, base: Path, place: str) -> list[Request]:
         path, member = split_member(self._finder.file(model.path, base))

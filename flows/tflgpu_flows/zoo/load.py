@@ -16,6 +16,7 @@ from tflgpu_core.validation.tolerances import resolve_tolerances
 from tflgpu_flows.config.arguments import path_or_url
 from tflgpu_flows.config.settings import InputShapes
 from tflgpu_flows.config.zoo_file import Synthetic, read_zoo_file
+from tflgpu_flows.zoo._baselines import Baselines
 from tflgpu_flows.zoo._fetch import Fetcher
 from tflgpu_flows.zoo._paths import locate
 from tflgpu_flows.zoo._selection import Selection
@@ -52,6 +53,7 @@ def open_zoo(
     input_shapes: InputShapes | None = None,
     whole_bundles: bool = False,
     without: Collection[Path] = (),
+    with_baselines: bool = False,
 ) -> Zoo:
     """A model that cannot be had is an entry with a `problem`; a mistake in a zoo file is a `UsageError`.
 
@@ -59,19 +61,24 @@ def open_zoo(
     Files in `model_folder` stand in for downloads that have the same sha256.
     Each of `input_shapes` goes to the models that have an input of that name.
     With `whole_bundles`, a `.task` file is one entry. A folder is taken without the files in `without`.
+    Only `with_baselines` are the float originals fetched that entries name.
     """
     if model_folder is not None and not os.path.isdir(model_folder := locate(model_folder)):  # noqa: PTH112
         raise UsageError(f"the model folder {model_folder} is not a folder")
     name, requests = _list(paths or [starter_zoo()], set(map(locate, without)))
     requests = [replace(each, source=replace(each.source, keeps_bundles=whole_bundles)) for each in requests]
+    if not with_baselines:
+        requests = [replace(each, baseline=None) for each in requests]
     files = tuple(each.source.file for each in requests if isinstance(each.source.file, Path))
     taken = _Names()
-    requests = list(_name_uniquely(requests, taken))
+    listed, requests = requests, list(_name_uniquely(requests, taken))
+    baselines = Baselines(listed, requests)
     selection = Selection(names, tags)
     selection.check_tags([request.entry for request in requests])
     requests = [request for request in requests if selection.has_tag(request.entry)]
-    is_local = all(isinstance(request.source.file, Path | Synthetic) for request in requests)
-    fetch = partial(_fetch_all, requests, selection, taken, ShapeOverrides(input_shapes or {}), model_folder)
+    is_local = all(request.source.is_local and baselines.is_local(request) for request in requests)
+    shapes = ShapeOverrides(input_shapes or {})
+    fetch = partial(_fetch_all, requests, selection, taken, shapes, baselines, model_folder)
     return Zoo(name if len(paths) <= 1 else None, is_local, cache(fetch), files)
 
 
@@ -80,6 +87,7 @@ def _fetch_all(
     selection: Selection,
     taken: "_Names",
     shapes: ShapeOverrides,
+    baselines: Baselines,
     model_folder: Path | None,
 ) -> tuple[Entry, ...]:
     entries, known, matched = [], [request.entry.name for request in requests], []
@@ -95,7 +103,7 @@ def _fetch_all(
                 unlisted = request.source.is_plural and entry.problem and entry.name == base
                 if unlisted or selection.takes(base) or selection.takes(entry.name):
                     matched += [base, entry.name, *(selection.names if unlisted else ())]
-                    entries.append(shapes.apply(entry))
+                    entries.append(replace(shapes.apply(entry), baseline=baselines.fetch(request, fetcher)))
                     with blaming(request.place):
                         _check_against_model(entries[-1])
     selection.check_names(matched, known)
@@ -121,9 +129,8 @@ def _list(paths: Sequence[Path | str], without: Collection[Path]) -> tuple[str |
         if isinstance(request.source.file, Path) and not request.source.is_archive:
             entries = _per_signature(request.entry, request.source.file)
         for entry in entries:
-            distinct.setdefault(
-                repr((replace(entry, problem=None), request.source)), replace(request, entry=entry)
-            )
+            key = repr((replace(entry, problem=None), request.source, request.baseline))
+            distinct.setdefault(key, replace(request, entry=entry))
     return name, list(distinct.values())
 
 

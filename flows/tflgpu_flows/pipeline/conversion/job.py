@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tflgpu_core.conversion.proof.setting import ProofSetting
 from tflgpu_core.options import LITERT_GPU, LITERT_PROFILE, ConvertOptions
@@ -47,7 +47,7 @@ def entries_to_convert(entries: Iterable[Entry]) -> Iterator[tuple[Entry, str]]:
     """
     by_name = defaultdict[str, dict[object, list[Entry]]](dict)
     for entry in entries:
-        by_name[entry.name].setdefault(entry.path, []).append(entry)
+        by_name[entry.name].setdefault(entry.path, []).append(replace(entry, baseline=None))
     for files in by_name.values():
         chosen = [
             entry
