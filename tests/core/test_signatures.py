@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from judging import judge
+from adapter import adapter_or_skip
+from judging import case_of, judge
 from loops import assign, handle, read
 from models import ModelBuilder
 from tflgpu_core import OperandError, TflgpuError, compile_model
+from tflgpu_core.targets.isolated import Isolated
+from tflgpu_core.targets.litert_gpu.target import LiteRtGpu
 from tflgpu_core.targets.opencl.sharing import Sharing
+from tflgpu_core.validation.verdict import validate
 
 LENGTH, WIDTH, PROMPT = 64, 96, 6
 
@@ -159,3 +163,18 @@ def test_validation_runs_them_in_turns(signature, other, device, monkeypatch):
     monkeypatch.setattr(Sharing, "hand_over", forgetting)
     verdict = judge(language_model(), device, plan={"signature": signature})
     assert (verdict.status, verdict.message[:13]) == ("mismatch", "in turns with"), verdict.message
+
+
+def test_the_accelerator_takes_turns_too():
+    m = ModelBuilder()
+    decode, initialiser = m.subgraph(), m.subgraph()
+    assign(initialiser, handle(initialiser, "sum"), initialiser.random((1, 8)))
+    initialiser.finish()
+    for graph, name in ((m, "prefill"), (decode, "decode")):
+        graph.op("CALL_ONCE", outputs=0, init_subgraph_index=initialiser.index)
+        x, variable = graph.input((1, 8)), handle(graph, "sum")
+        assign(graph, variable, total := graph.op("ADD", read(graph, variable, x), x, shape=x.shape))
+        graph.finish(graph.op("SIN", total, shape=x.shape), signature=name)
+    with Isolated(LiteRtGpu("fp32", adapter_or_skip()), 120) as target:
+        verdict = validate(case_of(m.build(), signature="decode"), target)
+    assert (verdict.status, "in turns with 'prefill'" in verdict.message) == ("passed", True), verdict.message

@@ -52,6 +52,8 @@ def diagnose_by_outputs(case: Case, target: Target, deadline: float) -> Diagnosi
     found = Diagnosis("none", verdict.message + alone + caveat, verdict.status, rows)
     if not shows:
         return found
+    if failed(rows) == failed(rows, "in_turns"):  # By itself the signature is right.
+        return replace(found, cause="program")
     excerpt = smallest_failing(
         case, sites, failed(rows)[0].place, lambda part: _differs(part, target), deadline
     )

@@ -55,6 +55,9 @@ def _locate(case: Case, target: Compiler, found: Diagnosis, deadline: float) -> 
         if failed(rows, "repeat"):
             remark = "every op and kernel is right, so the memory plan, a race or the driver is at fault"
             return _adding(replace(found, cause="program"), remark)
+        if failed(rows, "in_turns"):
+            remark = "the signature is right by itself, so the state that it finds is at fault"
+            return _adding(replace(found, cause="program"), remark)
         remark = "no op or kernel is wrong by itself: their rounding errors build up"
         return _adding(replace(found, cause="accumulation"), remark)
     place, overflows = first.place, first.place.role == "overflow"

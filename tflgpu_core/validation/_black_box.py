@@ -23,6 +23,7 @@ from tflgpu_core.validation.isolation import sites_of
 from tflgpu_core.validation.messages import Status, Verdict, describe_faults
 from tflgpu_core.validation.outputs import OutputJudge
 from tflgpu_core.validation.reference import Reference, Run, edit_for_reference, reference_edits, run_on_cpu
+from tflgpu_core.validation.unrounded import unrounded_references
 
 # If correct runs part by this share, the bound that follows from them would let a plain fault through. Once
 # each op is known to be right, what is left to find is ops that are joined wrongly, and that errs by more.
@@ -105,8 +106,8 @@ def _other_readings(case: Case) -> list[Reference]:
 
     Either is right, and a target may leave such ops to the CPU: so these run them all one way, or the other.
     """
-    plan, kernel_set, found = case.plan, case.plainest.kernel_set, []
-    operators = plan.subgraph.operators
+    plan, kernel_set = case.plan, case.plainest.kernel_set
+    operators, found = plan.subgraph.operators, unrounded_references(plan, case.steps, kernel_set)
     if any(has_dynamic_range_weights(*pair) for pair in with_callees(plan.model, plan.subgraph, operators)):
         with contextlib.suppress(InterpreterError):
             runner = LiteRtCpu(kernel_set).load(plan)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from tflgpu_core.errors import InterpreterError, InvalidModelError, OperandError
 from tflgpu_core.inputs.steps import Steps, make_steps, ordinary
 from tflgpu_core.planning.plan import bound_together, make_plan, options_for_signature
 from tflgpu_core.rewrites.float_form import compute_in_float, has_dynamic_range_weights, has_plainer_form
-from tflgpu_core.targets.base import Runner, Target
+from tflgpu_core.targets.base import Compiler, Runner, Target
 from tflgpu_core.tflite.dataflow import with_callees
 from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_core.tflite.model import Operator, Subgraph
@@ -70,9 +71,11 @@ class _Turns:
     def compare(self) -> list[list[Comparison]]:
         """The rows of each signature's outputs."""
         inputs, references = [case.steps for case in self._cases], []
-        for kernel_set in self._kernel_sets:
+        # Another runtime may round the inputs of dynamic-range weights, as the CPU does.
+        readings = [has_dynamic_range_weights, *[lambda *_: False] * (not isinstance(self._target, Compiler))]
+        for kernel_set, in_float in itertools.product(self._kernel_sets, readings):
             with contextlib.suppress(InterpreterError):
-                references.append(self._on_cpu(inputs, kernel_set, has_dynamic_range_weights))
+                references.append(self._on_cpu(inputs, kernel_set, in_float))
         if not references:
             raise InterpreterError("no CPU interpreter runs them so")
         ours, found = _take_turns(self._target.load_together(self._plans), inputs), []

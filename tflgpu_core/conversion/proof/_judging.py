@@ -20,6 +20,7 @@ from tflgpu_core.validation.compare import Comparison, failed, is_nearly_constan
 from tflgpu_core.validation.messages import describe_faults
 from tflgpu_core.validation.outputs import CHAOS_MARGIN, OutputJudge
 from tflgpu_core.validation.reference import Reference, Run, reference_edits, run_reference
+from tflgpu_core.validation.unrounded import unrounded_references
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def references_of(plan: Plan, steps: Steps, kernel_sets: Sequence[str]) -> list[
     if "dequantized" in reference_edits(plan):
         with contextlib.suppress(InterpreterError):
             found.append(run_reference(plan, steps, found[-1].kernel_set))
-    return found
+    return found + unrounded_references(plan, steps, found[-1].kernel_set)
 
 
 def judge(case: Case, outputs: Steps, precision: str, on_gpu: bool = False) -> Judgement:

@@ -142,6 +142,7 @@ class Tensors:
             "uint16",
             "int64",
             "uint32",
+            "float16",
         ):
             raise Unsupported(f"its {ref.dtype} result leaves the GPU, and an int32 may not hold that")
         (x,) = value
