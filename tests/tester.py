@@ -48,6 +48,8 @@ def random_input(tensor, rng):
     dtype = DTYPES[tensor.type]
     if dtype.kind == "f":
         return rng.uniform(-4, 4, tensor.shape).astype(dtype)
+    if dtype.kind == "c":
+        return np.asarray(rng.uniform(-4, 4, tensor.shape) + 1j * rng.uniform(-4, 4, tensor.shape), dtype)
     if dtype.kind == "b":
         return np.asarray(rng.random(tensor.shape) < 0.5)
     limits = np.iinfo(dtype)
@@ -59,7 +61,7 @@ def assert_close(actual, expected, quantised=False, tolerance=1e-5, floor=0):
     """Floats within `tolerance` of the largest value, quantised values within a step, the rest exactly."""
     expected = np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    if expected.dtype.kind == "f":
+    if expected.dtype.kind in "fc":
         allowed = max(floor, tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0))
         np.testing.assert_allclose(actual, expected, rtol=0, atol=allowed, err_msg=f"seed {SEED}")
     else:

@@ -317,9 +317,9 @@ def test_a_hazard_is_flagged_and_refuses_nothing(rule, good, bad):
 @pytest.mark.parametrize(("is_custom", "name"), STOCK_OPS)
 def test_version_limits(is_custom, name):
     def version_refusals(version):
-        def build(m):  # The engine lowers no complex numbers, so the op need not be consistent.
+        def build(m):  # The engine lowers no complex128, so the op need not be consistent.
             add = functools.partial(m.custom, options=struct.pack("<10i", *[1] * 10)) if is_custom else m.op
-            return add(name, *[m.input((1,) * 5, "complex64")] * 4, version=version)
+            return add(name, *[m.input((1,) * 5, "complex128")] * 4, version=version)
 
         return [reason for reason in placement(build).reasons if "version" in reason]
 

@@ -145,7 +145,7 @@ def call(function: str, *terms: Term) -> Expr:
     """Applies one of `FUNCTIONS`."""
     args = _unify(terms)
     dtype, definition = args[0].dtype, FUNCTIONS[function]
-    if (definition.for_floats if dtype.kind == "f" else definition.for_integers) is None:
+    if {"f": definition.for_floats, "c": None}.get(dtype.kind, definition.for_integers) is None:
         raise InvalidModelError(f"{function} is not defined on {dtype}")
     return Call(_common_shape(args), BOOL if definition.compares else dtype, function, args)
 

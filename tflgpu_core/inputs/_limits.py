@@ -22,6 +22,7 @@ _POSITIVE = {
     ("LOG", 0),
     ("SQRT", 0),
     ("RSQRT", 0),
+    ("Mfcc", 0),
 }
 _COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 _TAKING_AN_AXIS = ("MEAN", "SUM", "ARG_MAX", "ARG_MIN", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
@@ -103,6 +104,8 @@ class LimitFinder:
         if op.name == "CAST":  # A fraction would always become zero.
             to_integer = any("INT" in graph.tensors[index].type for index in op.outputs)
             return Limits(whole=to_integer and copy.is_exact)
+        if (op.name, position) == ("Mfcc", 1):  # At too low a sample rate its result is all zeros.
+            return Limits(16_000, 48_000, whole=True)
         if (op.name, position) == ("SEGMENT_SUM", 1):
             return Limits(0, max(math.prod(self._shape(graph, op, 1)) // 2, 1), whole=True, ascending=True)
         counts = self._choices(graph, op, position)

@@ -49,14 +49,14 @@ class Readers:
         self._results: dict[tuple[int, int], list[tuple[Subgraph, int]]] = {}  # Where a callee's outputs go.
         for graph in (plan.subgraph, *reachable(plan.model, plan.subgraph.operators)):
             for op in graph.operators:
-                for position, index in enumerate(() if op.is_custom else op.inputs):
+                for position, index in enumerate(() if op.is_custom and op.name != "Mfcc" else op.inputs):
                     self._readers.setdefault((graph.index, index), []).append((op, position))
                 for callee in self.callees(op)[op.name == "WHILE" :]:
                     for inner, outer in zip(callee.outputs, op.outputs, strict=False):
                         self._results.setdefault((callee.index, inner), []).append((graph, outer))
 
     def of(self, graph: Subgraph, index: int) -> list[tuple[Operator, int]]:
-        """The builtin ops that read the tensor, and as which operand."""
+        """The ops that read the tensor, and as which operand. Of custom ops, only Mfcc minds its values."""
         return self._readers.get((graph.index, index), [])
 
     def copies(self, graph: Subgraph, index: int, *, selected: bool = True) -> Iterator[tuple[Subgraph, int]]:

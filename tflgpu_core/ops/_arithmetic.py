@@ -12,6 +12,7 @@ from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.expr import Expr, call, select
 from tflgpu_core.ops._quantization import dequantize
 from tflgpu_core.ops.activations import activate, named_activation
+from tflgpu_core.ops.complex_numbers import join, product, split
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.operands import unrescaled
 from tflgpu_core.ops.registry import lowers
@@ -83,7 +84,7 @@ def _divide(function: Callable[[Expr, Expr], Expr], op: Op) -> Expr:
 lowers("DIV", numeric_result, named_activation)(functools.partial(_divide, _of("div")))
 lowers("FLOOR_DIV", numeric_result)(functools.partial(_divide, _floor_div))
 lowers("FLOOR_MOD", numeric_result)(functools.partial(_divide, _floor_mod))
-for _name in ("ADD", "SUB", "MUL"):
+for _name in ("ADD", "SUB"):
     _register(_name, 2, _of(_name.lower()), numeric_result, named_activation)
 for _name in ("CEIL", "COS", "EXP", "FLOOR", "SIN"):
     _register(_name, 1, _of(_name.lower()), real_result)
@@ -96,6 +97,13 @@ _register("SQUARE", 1, lambda x: x * x, numeric_result)
 _register("SQUARED_DIFFERENCE", 2, _squared_difference, numeric_result)
 _register("STABLEHLO_ADD", 2, operator.add, numeric_result)
 _register("STABLEHLO_MULTIPLY", 2, operator.mul, numeric_result)
+
+
+@lowers("MUL", numeric_result, named_activation)
+def multiply(op: Op) -> Expr:
+    if op.output().type == "COMPLEX64":
+        return activate(op, join(op.builder, product(split(op, 0), split(op, 1))))
+    return activate(op, op.input(0) * op.input(1))
 
 
 def _extreme(function: str, op: Op) -> Expr:

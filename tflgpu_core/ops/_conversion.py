@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from tflgpu_core.errors import InvalidModelError
-from tflgpu_core.graph.expr import Expr, Iota, call, clamp, reinterpret, select
+from tflgpu_core.graph.expr import Expr, Iota, Literal, call, clamp, reinterpret, select
+from tflgpu_core.ops.complex_numbers import Parts, join, split
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known, real_result, rule
 from tflgpu_core.tflite.model import DTYPES, NARROW_FLOATS, PACKED_BITS
-from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64
+from tflgpu_kernels.primitives.formula import COMPLEX64, FLOAT32, INT32, INT64
 
 
 @lowers("QUANTIZE", real_result)
@@ -36,7 +37,12 @@ def unpacked_result(op: Op) -> bool:
 @lowers("CAST", unpacked_result)
 def cast(op: Op) -> Expr:
     """Ignores quantisation. Integers wrap; floats saturate, and a NaN gives the highest integer."""
-    x, dtype = op.stored(0), DTYPES[op.output().type]
+    x: Expr = op.stored(0)
+    dtype = DTYPES[op.output().type]
+    if x.dtype == COMPLEX64 != dtype:
+        x = split(op, 0).real
+    elif x.dtype != COMPLEX64 == dtype:
+        return join(op.builder, Parts(x.cast(FLOAT32), Literal((), FLOAT32, 0)))
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.cast(dtype)
     real, limits = x.cast(FLOAT32), np.iinfo(dtype)

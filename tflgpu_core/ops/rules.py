@@ -42,12 +42,41 @@ def real_result(op: Op) -> bool:
 
 _DEVICE_TYPES = {"BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
 # The other types, with the ops that take each.
-_TAKEN_BY = {"RESOURCE": ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")}
+_TAKEN_BY = {
+    "RESOURCE": ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF"),
+    "COMPLEX64": (
+        *("RFFT2D", "REAL", "IMAG", "COMPLEX_ABS", "MUL", "CAST", "SHAPE", "RANK"),
+        *(
+            "RESHAPE",
+            "SQUEEZE",
+            "EXPAND_DIMS",
+            "TRANSPOSE",
+            "REVERSE_V2",
+            "BROADCAST_TO",
+            "TILE",
+            "PAD",
+            "PADV2",
+        ),
+        *(
+            "SLICE",
+            "STRIDED_SLICE",
+            "GATHER",
+            "GATHER_ND",
+            "CONCATENATION",
+            "PACK",
+            "UNPACK",
+            "SPLIT",
+            "SPLIT_V",
+        ),
+        *("WHILE", "IF", "STABLEHLO_COMPOSITE"),
+    ),
+}
 
 
 @rule(
     "tensors must be bool, floats of up to 32 bits or integers (not uint64); "
-    "integers of less than a byte only as constants"
+    "integers of less than a byte only as constants; "
+    "complex64 only where it is made, moved, multiplied, cast or taken apart"
 )
 def device_types(op: Op) -> bool:
     constant = all(map(op.is_static, op.positions))

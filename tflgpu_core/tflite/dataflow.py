@@ -20,13 +20,17 @@ RECURRENT = _ops(
 _DECISIONS = _ops(
     "ARG_MAX ARG_MIN TOPK_V2 NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 FLOOR CEIL ROUND SIGN FLOOR_DIV "
     "FLOOR_MOD EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL TFLite_Detection_PostProcess "
-    "MaxPoolingWithArgmax2D"
+    "MaxPoolingWithArgmax2D TransformTensorBilinear"
 )
 
 
 def is_quantized(tensor: Tensor) -> bool:
     quantization = tensor.quantization
     return quantization is not None and "INT" in tensor.type and bool(quantization.scale.any())
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return "FLOAT" in tensor.type or "COMPLEX" in tensor.type or is_quantized(tensor)
 
 
 def is_array(tensor: Tensor) -> bool:
@@ -101,16 +105,14 @@ def after_rounding(subgraph: Subgraph) -> set[int]:
     """The tensors that a rounding error can reach."""
     static = static_tensors(subgraph)
     inexact = {
-        tensor.index
-        for tensor in subgraph.tensors
-        if ("FLOAT" in tensor.type or is_quantized(tensor)) and tensor.index not in static
+        tensor.index for tensor in subgraph.tensors if _is_inexact(tensor) and tensor.index not in static
     }
     return downstream(subgraph, [op for op in subgraph.operators if not inexact.isdisjoint(op.outputs)])
 
 
 def decides(graph: Subgraph, operator: Operator) -> bool:
     """Whether its result jumps when a real input moves by a rounding error."""
-    real = ["FLOAT" in tensor.type or is_quantized(tensor) for tensor in tensors_of(graph, operator)]
+    real = [_is_inexact(tensor) for tensor in tensors_of(graph, operator)]
     return any(real) and (operator.name in _DECISIONS or (operator.name == "CAST" and not real[-1]))
 
 

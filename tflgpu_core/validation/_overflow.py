@@ -14,6 +14,7 @@ import numpy as np
 
 from tflgpu_core.errors import InterpreterError
 from tflgpu_core.inputs.steps import Steps
+from tflgpu_core.targets.opencl.precision import ops_in_float
 from tflgpu_core.tflite.constants import constant_data
 from tflgpu_core.tflite.dataflow import downstream, name_of
 from tflgpu_core.tflite.editor import GraphEditor
@@ -70,10 +71,11 @@ def judge_overflows(
 
 def _find(trace: Trace) -> list[_Overflow]:
     found: dict[tuple[int, int], _Overflow] = {}
+    in_float = ops_in_float(trace.plan)
     for frame in trace.frames:
         subgraph, infinite = frame.subgraph, _after_infinities(trace, frame)
         for operator in subgraph.operators if frame.caller else trace.plan.device_ops:
-            if trace.plan.keeps_fp32(frame.caller or operator):
+            if (frame.caller or operator).index in in_float:
                 continue
             for sample, index, values in _stored_by(frame, operator):
                 # Some of LiteRT's kernels clamp an infinity to the largest float.

@@ -31,7 +31,7 @@ from tflgpu_core.validation.compare import Comparison, Place, Subject, norm
 from tflgpu_core.validation.op_by_op import PARTED_ROUNDINGS
 from tflgpu_core.validation.tolerances import Tolerance
 from tflgpu_core.validation.trace import Trace
-from tflgpu_kernels.primitives.formula import FLOAT16, FLOAT32, NDArray
+from tflgpu_kernels.primitives.formula import COMPLEX64, FLOAT16, FLOAT32, NDArray
 
 # Where two near ties meet in one kernel, nudging all values one way may miss the result.
 _STRAY_SHARE = 1e-3
@@ -149,7 +149,7 @@ def _compare_results(
         )
         subject = Subject(here, results[value].ravel())
         extra = max(slack.get(source, 0.0) for source in sources)
-        if value.dtype.kind == "f" or extra:
+        if value.dtype.kind in "fc" or extra:
             widened = replace(tolerance, relative=tolerance.relative + extra)
             shaped = Subject(here, results[value].reshape(value.shape))
             return compare_inner(
@@ -195,6 +195,8 @@ def _with_half_weights(graph: Graph, ops: set[int]) -> Graph:
 
 def _nearest(actual: NDArray, candidates: Sequence[NDArray]) -> NDArray:
     """What lies between the candidates and is nearest to `actual`, but for a few stray elements."""
+    if actual.dtype == COMPLEX64:
+        return _nearest(actual.view(FLOAT32), [each.view(FLOAT32) for each in candidates]).view(COMPLEX64)
     lowest, highest = np.fmin.reduce(candidates), np.fmax.reduce(candidates)
     nearest = np.where(np.isfinite(candidates[0]), np.fmin(np.fmax(actual, lowest), highest), candidates[0])
     if strays := int(_STRAY_SHARE * actual.size):

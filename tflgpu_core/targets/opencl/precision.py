@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from tflgpu_core.planning.plan import Plan
-from tflgpu_core.tflite.dataflow import with_callees
+from tflgpu_core.tflite.dataflow import tensors_of, with_callees
 from tflgpu_core.tflite.model import ABSENT, Operator, Subgraph
+
+_ON_SPECTRA = ("AudioSpectrogram", "Mfcc")
+_ON_POSITIONS = ("Landmarks2TransformMatrix", "TransformLandmarks", "TransformTensorBilinear")
 
 
 def ops_in_float(plan: Plan) -> frozenset[int]:
-    """Those that the user keeps, and those that round to a grid, which halves would put off by steps."""
+    """Those that the user keeps, those that round to a grid, and those whose values halves cannot hold."""
 
-    def is_quantized(operator: Operator) -> bool:
-        return any(_rounds_to_grid(*pair) for pair in with_callees(plan.model, plan.subgraph, [operator]))
+    def needs_floats(operator: Operator) -> bool:
+        inner = with_callees(plan.model, plan.subgraph, [operator])
+        return any(_rounds_to_grid(*pair) or _is_too_fine(*pair) for pair in inner)
 
-    return frozenset(op.index for op in plan.subgraph.operators if plan.keeps_fp32(op) or is_quantized(op))
+    return frozenset(op.index for op in plan.subgraph.operators if plan.keeps_fp32(op) or needs_floats(op))
+
+
+def _is_too_fine(subgraph: Subgraph, operator: Operator) -> bool:
+    """A spectrum spans more orders of magnitude than halves do, and a position needs fractions of a pixel."""
+    is_complex = any(tensor.type == "COMPLEX64" for tensor in tensors_of(subgraph, operator))
+    return is_complex or operator.name in _ON_SPECTRA + _ON_POSITIONS
 
 
 def _rounds_to_grid(subgraph: Subgraph, operator: Operator) -> bool:

@@ -104,6 +104,8 @@ class Trial:
 
 def agrees(found: NDArray, expected: NDArray, tolerance: float) -> bool:
     """Whether they differ only as sums in another order do. A result with one value proves nothing."""
+    if expected.dtype.kind == "c":
+        found, expected = (np.stack([each.real, each.imag]) for each in (found, expected))
     found, expected = found.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)
     if not finite.any() or not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
@@ -116,7 +118,7 @@ def agrees(found: NDArray, expected: NDArray, tolerance: float) -> bool:
 
 
 def _noise(rng: np.random.Generator, size: int, dtype: DType) -> NDArray:
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         return rng.uniform(-1, 1, size).astype(dtype)
     low, high = {"b": (0, 2), "u": (0, 256), "i": (-128, 128)}[dtype.kind]
     return rng.integers(low, high, size).astype(dtype)
