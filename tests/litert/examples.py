@@ -8,6 +8,7 @@ import functools
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from front_ends import mapped_back
 from litert.sweep import attention, composite, declare_shapes
 from loops import assign, handle, read
 from models import ModelBuilder
@@ -183,6 +184,9 @@ def _or(bad_row, good_row):
 
 FAILURES = {
     "variable_tensor": _rnn,
+    "unregistered_op": _or(
+        lambda m: mapped_back(m, m.x(1, 5, 2), m.x(1, 4, 4)), lambda m: m("ABS", m.x(1, 1, 5, 2))
+    ),
     "dynamic_tensor": _sized_at_run_time,
     "concatenation_activation": lambda m, bad: m(
         "CONCATENATION", m.x(1, 4), m.x(1, 4), axis=1, fused_activation_function="RELU" if bad else "NONE"

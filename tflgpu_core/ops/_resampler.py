@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from tflgpu_core.errors import InvalidModelError
-from tflgpu_core.graph.expr import Expr, Iota, call, clamp
+from tflgpu_core.graph.builder import Builder
+from tflgpu_core.graph.expr import Array, Expr, Iota, call, clamp
 from tflgpu_core.ops._indexing import flat_index
 from tflgpu_core.ops._windows import real_input
 from tflgpu_core.ops.op import Op
@@ -16,8 +17,11 @@ from tflgpu_kernels.primitives.formula import INT32
 
 @lowers("Resampler", real_result, custom=True)
 def resampler(op: Op) -> Expr:
+    return bilinear_samples(op.builder, real_input(op, 0, rank=4), real_input(op, 1))
+
+
+def bilinear_samples(builder: Builder, image: Array, warp: Array) -> Array:
     """A point is (x, y) in pixels. The image is zero beyond its edges."""
-    image, warp, builder = real_input(op, 0, rank=4), real_input(op, 1), op.builder
     batch, height, width, channels = image.shape
     if warp.rank < 2 or (warp.shape[0], warp.shape[-1]) != (batch, 2):
         raise InvalidModelError(f"its points must have the shape [{batch}, ..., 2], not {list(warp.shape)}")

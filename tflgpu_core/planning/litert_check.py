@@ -14,7 +14,7 @@ from typing import Any
 from tflgpu_core.errors import InterpreterError, StageError
 from tflgpu_core.ops.op import Scope
 from tflgpu_core.planning.shared_state import SharedState
-from tflgpu_core.rewrites.gru import expand_grus
+from tflgpu_core.rewrites.expansions import expand_custom_ops
 from tflgpu_core.tflite.editor import GraphEditor, ModelEditor
 from tflgpu_core.tflite.interpreter import runs
 from tflgpu_core.tflite.model import ABSENT, Operator
@@ -82,8 +82,8 @@ class LiteRtCheck(contextlib.ExitStack):
         constants: dict[int, NDArray],
     ) -> bool:
         try:
-            content = expand_grus(self._graph.cut(operators, inputs, outputs, constants)).standalone()
-        except InterpreterError:  # A GRU that has no form in builtin ops.
+            content = expand_custom_ops(self._graph.cut(operators, inputs, outputs, constants)).standalone()
+        except InterpreterError:  # A custom op that has no form in builtin ops.
             return False
         return self._ask(content, [self._scope.shape(index) for index in inputs])
 

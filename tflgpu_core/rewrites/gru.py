@@ -2,35 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tflgpu_core.errors import InterpreterError
+from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.tflite.editor import GraphEditor, Node
-from tflgpu_core.tflite.model import ABSENT, Model
+from tflgpu_core.tflite.model import ABSENT
 from tflgpu_kernels.primitives.formula import Shape
 
 GRU = "UNIDIRECTIONAL_SEQUENCE_GRU"
 _OPS_PER_STEP = 11
 
 
-def expand_grus(entry: GraphEditor, shape_of: Callable[[int], Shape] | None = None) -> GraphEditor:
-    """Rewrites the whole file. `shape_of` knows the shapes in `entry` where the file does not."""
-    codes = entry.file.tables.operatorCodes
-    for graph in entry.file.graphs:
-        for node in graph.operators:
-            if codes[node.opcodeIndex].customCode == GRU.encode():
-                known = shape_of if shape_of and graph is entry else None
-                shapes = [known(i) if known else graph[i].shape or () for i in node.inputs[:2] if i != ABSENT]
-                with graph.replacing(node):
-                    _unroll(graph, node, shapes)
-    return entry
-
-
-def _unroll(graph: GraphEditor, gru: Node, shapes: list[Shape]) -> None:
+def unroll(graph: GraphEditor, gru: Node, shapes: list[Shape]) -> None:
     """[r, u] = σ(Wg·[x, h] + bg), c = tanh(Wc·[x, r∘h] + bc), h' = c + u∘(h − c)"""
     if (len(gru.inputs), len(gru.outputs), *map(len, shapes)) != (6, 2, 3, 2) or not shapes[0][0]:
-        raise InterpreterError(f"{GRU} needs 6 inputs, 2 outputs, a sequence of rank 3 and a state of rank 2")
+        raise InvalidModelError("it needs 6 inputs, 2 outputs, a sequence of rank 3 and a state of rank 2")
     sequence, state, *parameters = (None if index == ABSENT else graph[index] for index in gru.inputs)
     (steps, batch, features), (_, cells) = shapes
     graph.file.budget.spend("ops", _OPS_PER_STEP * steps, "the builtin ops that stand for its GRUs")
@@ -52,7 +39,3 @@ def _unroll(graph: GraphEditor, gru: Node, shapes: list[Shape]) -> None:
         states.append(state)
     graph.op("PACK", *states, into=graph[gru.outputs[0]], values_count=steps)
     graph.op("MAXIMUM", state, state, into=graph[gru.outputs[1]])
-
-
-def has_gru(model: Model) -> bool:
-    return any(operator.name == GRU for graph in model.subgraphs for operator in graph.operators)

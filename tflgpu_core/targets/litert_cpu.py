@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tflgpu_core.planning.plan import Plan
-from tflgpu_core.rewrites.gru import expand_grus, has_gru
+from tflgpu_core.rewrites.expansions import expand_custom_ops, expanded_families
 from tflgpu_core.targets.base import Delegation, Runner, Target
 from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_core.tflite.model import Model
@@ -19,7 +19,7 @@ _MAX_COPIED = 64 << 20
 
 @dataclass(frozen=True)
 class LiteRtCpu(Target):
-    """Runs the file as it is, but for GRUs, which it lacks."""
+    """Runs the file as it is, but with builtin ops in place of the custom ops that it lacks."""
 
     kernel_set: str = "xnnpack"
     threads: int = 1
@@ -28,8 +28,8 @@ class LiteRtCpu(Target):
 
     def prepare(self, plan: Plan) -> Callable[[], Runner]:
         content, signature = file_of(plan.model), plan.options.signature
-        if has_gru(plan.model):
-            content, signature = expand_grus(plan.edit(), plan.scope.shape).standalone(), None
+        if expanded_families(plan.model):
+            content, signature = expand_custom_ops(plan.edit(), plan.scope.shape).standalone(), None
         return partial(_Runner, partial(CpuRunner, content, self.kernel_set, self.threads, signature))
 
 

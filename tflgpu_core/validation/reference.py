@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tflgpu_core.errors import InterpreterError
 from tflgpu_core.inputs.steps import Steps, ordinary
 from tflgpu_core.planning.plan import Plan
+from tflgpu_core.rewrites.expansions import expand_custom_ops, expanded_families, is_expanded
 from tflgpu_core.rewrites.float_form import compute_in_float, has_dynamic_range_weights
-from tflgpu_core.rewrites.gru import GRU, expand_grus, has_gru
 from tflgpu_core.targets.base import Runner
 from tflgpu_core.targets.litert_cpu import file_of
 from tflgpu_core.tflite.dataflow import with_callees
@@ -48,7 +48,8 @@ def reference_edits(plan: Plan) -> str:
     """How the model that LiteRT runs differs from the file, as it is written after a kernel set's name."""
     on_device = with_callees(plan.model, plan.subgraph, plan.device_ops)
     dequantized = any(has_dynamic_range_weights(*pair) for pair in on_device)
-    return "+gru_in_builtins" * has_gru(plan.model) + "+dequantized_weights" * dequantized
+    expanded = "".join(f"+{family}_in_builtins" for family in expanded_families(plan.model))
+    return expanded + "+dequantized_weights" * dequantized
 
 
 def edit_for_reference(
@@ -56,11 +57,13 @@ def edit_for_reference(
     in_float: Callable[[Subgraph, Operator], bool] = has_dynamic_range_weights,
     operators: Sequence[Operator] | None = None,
 ) -> GraphEditor:
-    """The subgraph without GRUs. Of these ops, by default the device's, the chosen compute in float."""
+    """The subgraph in ops that LiteRT has. Of these, by default the device's, the chosen compute in float."""
     graph = plan.edit()
     candidates = with_callees(plan.model, plan.subgraph, plan.device_ops if operators is None else operators)
-    compute_in_float(graph.file, [pair for pair in candidates if in_float(*pair) and pair[1].name != GRU])
-    return expand_grus(graph, plan.scope.shape)
+    compute_in_float(
+        graph.file, [pair for pair in candidates if in_float(*pair) and not is_expanded(pair[1])]
+    )
+    return expand_custom_ops(graph, plan.scope.shape)
 
 
 def run_on_cpu(content: bytes, steps: Steps, kernel_set: str) -> list[list[NDArray]]:

@@ -6,6 +6,7 @@ from tflgpu_core.planning.litert.fusions import runs_as_integer_dense
 from tflgpu_core.planning.litert.kernels import BINARY, CONVOLUTIONS, PADS, REDUCTIONS, RESIZES
 from tflgpu_core.planning.litert.node import Node
 from tflgpu_core.planning.litert.rule import ANY_OP, FOLD, RANK_4, Table
+from tflgpu_core.rewrites.expansions import EXPANDED_OPS
 
 LOAD_FAILURES = Table()  # Wherever the op would run.
 BUILD_FAILURES = Table()  # Only if the op is handed to the accelerator.
@@ -18,7 +19,7 @@ _SIZING_INPUTS = {
     for positions, names in (
         ((0,), "FILL SPLIT TRANSPOSE_CONV UNIQUE WHERE"),
         ((1,), f"{REDUCTIONS} {PADS} {RESIZES} ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS ONE_HOT RESHAPE"),
-        ((1,), "SPARSE_TO_DENSE TILE TOPK_V2 TRANSPOSE"),
+        ((1,), "RFFT2D SPARSE_TO_DENSE TILE TOPK_V2 TRANSPOSE"),
         ((2,), "SCATTER_ND"),
         ((1, 2), "BATCH_TO_SPACE_ND SLICE SPACE_TO_BATCH_ND SPLIT_V"),
         ((0, 1, 2), "RANGE"),
@@ -31,6 +32,13 @@ _SIZING_INPUTS = {
 @LOAD_FAILURES.rule(ANY_OP, "LiteRT cannot load a variable tensor", "pass the state as inputs and outputs")
 def variable_tensor(node: Node) -> bool:
     return any(each.tensor.is_variable for each in node.operands)
+
+
+@LOAD_FAILURES.rule(
+    " ".join(sorted(EXPANDED_OPS)), "LiteRT does not register this custom op", "compose it of builtin ops"
+)
+def unregistered_op(node: Node) -> bool:
+    return node.operator.is_custom
 
 
 @LOAD_FAILURES.rule(

@@ -8,7 +8,7 @@ from tflgpu_core.errors import InterpreterError
 from tflgpu_core.planning.litert_check import folded_constants
 from tflgpu_core.planning.partition import Segment
 from tflgpu_core.planning.plan import Plan
-from tflgpu_core.rewrites.gru import expand_grus
+from tflgpu_core.rewrites.expansions import expand_custom_ops
 from tflgpu_core.tflite.editor import GraphEditor
 from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_kernels.primitives.formula import NDArray
@@ -18,7 +18,9 @@ class Fallback:
     def __init__(self, plan: Plan, segment: Segment, graph: GraphEditor) -> None:
         folded = folded_constants(plan.scope, segment.operators, set(segment.inputs))
         indices = [operator.index for operator in segment.operators]
-        self._content = expand_grus(graph.cut(indices, segment.inputs, segment.outputs, folded)).standalone()
+        self._content = expand_custom_ops(
+            graph.cut(indices, segment.inputs, segment.outputs, folded)
+        ).standalone()
         self._description = f"{len(indices)} ops that stay on the CPU, from {segment.operators[0]}"
         self._runner: CpuRunner | None = None
 
