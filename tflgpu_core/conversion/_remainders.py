@@ -11,7 +11,7 @@ from tflgpu_core.conversion.rewriting.rounds import reason_to_stay
 from tflgpu_core.planning.placement import HALF_WEIGHTS
 from tflgpu_core.planning.plan import OpPlacement
 from tflgpu_core.tflite.dataflow import tensors_of
-from tflgpu_core.tflite.model import Operator
+from tflgpu_core.tflite.model import Operator, Subgraph
 
 
 def remainders(draft: Draft, entry: Entry, placements: Sequence[OpPlacement]) -> Iterator[Remainder]:
@@ -52,8 +52,14 @@ def _advice(entry: Entry, operator: Operator, reason: str) -> str:
         ["INT64", "FLOAT32"],
     ):
         return "export the model with int32 for its indices"
+    if any(each.type == "COMPLEX64" for each in used) and _has_complex_port(entry.plan.subgraph):
+        return "export the model with real inputs and outputs, such as the two parts of each complex one"
     if any(each.type == "INT64" for each in used):
         return "export the model with int32 inputs and outputs, or pass --adapt-io"
     if any(len(scope.shape(each.index)) > 4 for each in used):
         return "export the model with inputs and outputs of rank 4 or less, or pass --adapt-io"
     return "export the model without this op, and do its work in the app"
+
+
+def _has_complex_port(graph: Subgraph) -> bool:
+    return any(graph.tensors[index].type == "COMPLEX64" for index in (*graph.inputs, *graph.outputs))

@@ -15,6 +15,7 @@ from tflgpu_core.conversion.emitter.integers import Number, number
 from tflgpu_core.conversion.emitter.movement import expand, pad
 from tflgpu_core.conversion.emitter.terms import Term, constant, plain, rank_4
 from tflgpu_core.graph.builder import Unsupported
+from tflgpu_core.ops.complex_numbers import is_join, part_taken
 from tflgpu_kernels.primitives.formula import INT32, DType, Map, Shape, Step, whole_box
 
 _SAME_NAMES = "add sub mul neg abs floor ceil sqrt exp log sin cos tanh atan2"
@@ -25,6 +26,19 @@ _MOST_FACTORS = 64  # Up to here a whole power is multiplied out.
 
 
 def emit_map(formula: Map, operands: Sequence[Number]) -> Number:
+    """The parts of a complex number are separate terms, so joining and splitting them takes no op."""
+    loads = (_leaf(step, formula.shape, operands) for step in formula.steps if step.op == "load")
+    if is_join(formula):
+        parts = [part for (part,) in loads]
+        result: Number = parts[0], parts[-1]
+    elif (part := part_taken(formula)) is not None:
+        result = (next(loads)[part],)
+    else:
+        result = _evaluate(formula, operands)
+    return tuple(expand(limb, formula.shape) for limb in result)
+
+
+def _evaluate(formula: Map, operands: Sequence[Number]) -> Number:
     values: list[Number] = []
     for step in formula.steps:
         if step.view is not None:
@@ -34,7 +48,7 @@ def emit_map(formula: Map, operands: Sequence[Number]) -> Number:
         else:
             source = formula.steps[step.args[-1 if step.op == "select" else 0]].dtype
             values.append(_apply(step, source, [values[arg] for arg in step.args]))
-    return tuple(expand(limb, formula.shape) for limb in values[-1])
+    return values[-1]
 
 
 def _leaf(step: Step, shape: Shape, operands: Sequence[Number]) -> Number:

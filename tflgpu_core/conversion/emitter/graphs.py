@@ -160,6 +160,8 @@ def shaped(x: Number, shape: Shape) -> Number:
 
 
 def _data(x: Number, dtype: DType) -> NDArray:
+    if dtype.kind == "c":
+        return np.asarray(np.asarray(x[0].data) + 1j * np.asarray(x[1].data), dtype, order="C")
     if len(x) == 1:
         return np.asarray(x[0].data, order="C").astype(dtype)
     parts = (np.asarray(limb.data, np.int64) << integers.BITS * at for at, limb in enumerate(x))

@@ -18,7 +18,7 @@ from tflgpu_core.conversion.emitter.terms import Term, constant
 from tflgpu_core.graph.builder import Unsupported
 from tflgpu_kernels.primitives.formula import INT32, DType, NDArray
 
-Number = tuple[Term, ...]  # A float or a boolean is its one term.
+Number = tuple[Term, ...]  # A float or a boolean is its one term, and a complex number its two parts.
 
 BITS = 15  # The sum of two products of digits fits an int32.
 _BASE = 1 << BITS
@@ -28,6 +28,8 @@ _ZERO = constant(0)
 
 def number(values: NDArray | int) -> Number:
     data = np.asarray(values)
+    if data.dtype.kind == "c":
+        return constant(data.real), constant(data.imag)
     if data.dtype.kind not in "iu" or not data.size or fits((int(data.min()), int(data.max()))):
         return (constant(data),)
     return constant(data % _BASE), *number(data >> BITS)

@@ -55,6 +55,8 @@ class Tensors:
             raise Unsupported("the shape of an input is known only at run time")
         if ref.dtype == "int64" and not as_index:
             raise Unsupported(NOT_AN_INDEX)
+        if ref.dtype == "complex64":
+            raise Unsupported("it reads a complex tensor that comes from outside the GPU")
         return (self._read(ref, real),)
 
     def _read(self, ref: TensorRef, real: bool) -> Term:
@@ -134,6 +136,8 @@ class Tensors:
 
     def _store(self, ref: TensorRef, value: Number) -> None:
         writer, shape = self._writer, ref.shape or ()
+        if ref.dtype == "complex64":
+            raise Unsupported("its complex result leaves the GPU, where only the two parts can be held")
         if len(value) > 1 or ref.dtype not in (
             *_OWN_KINDS,
             "int8",
