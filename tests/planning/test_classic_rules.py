@@ -60,11 +60,11 @@ def strided(shape, begin, end, strides=None, **masks):
     return op("STRIDED_SLICE", shape, begin, end, strides or [1] * len(shape), **masks)
 
 
-def lstm(inputs=20, batch=1, dtype="float32", **options):
+def lstm(inputs=20, batch=1, of=("float32",), **options):
     def build(m):
         gates = [*[ones(3, 2)] * 4, *[ones(3, 3)] * 4, *[None] * 3, *[ones(3)] * 4, None, None]
         tensors = [
-            m.input((batch, 2), dtype),
+            typed((batch, 2), *of)(m),
             *gates,
             m.variable((batch, 3)),
             m.variable((batch, 3)),
@@ -77,8 +77,8 @@ def lstm(inputs=20, batch=1, dtype="float32", **options):
     return build
 
 
-def basic_lstm(outputs=4, dtype="float32", **options):
-    tensors = typed((1, 2), dtype), (1, 3), ones(12, 5), ones(12), (1, 3)
+def basic_lstm(outputs=4, of=("float32",), **options):
+    tensors = typed((1, 2), *of), (1, 3), ones(12, 5), ones(12), (1, 3)
     build = op(
         "LSTM", *tensors, outputs=outputs, kernel_type="BASIC", fused_activation_function="TANH", **options
     )
@@ -87,7 +87,7 @@ def basic_lstm(outputs=4, dtype="float32", **options):
 
 LESS = op("LESS", (2, 3), 0.0, dtype="bool")
 WIDE = typed(PICTURE, "float64")  # The engine refuses it before it can find a zero stride invalid.
-UNLOWERED = "float16"  # The same, for a type that the profile accepts.
+UNLOWERED = "int8", (np.inf, 0)  # The same, for a type that the profile accepts.
 FILTER = ones(3, 1, 1, 2)
 PADDINGS = [[0, 0], [1, 1], [1, 1], [0, 0]]
 
@@ -171,7 +171,7 @@ CHECKS = [
         op("SPACE_TO_DEPTH", PICTURE, block_size=2),
         op("DEPTH_TO_SPACE", PICTURE, block_size=1),
     ),
-    (checks.full_lstm_inputs, lstm(24), lstm(22, dtype=UNLOWERED)),
+    (checks.full_lstm_inputs, lstm(24), lstm(22, of=UNLOWERED)),
     (checks.lstm_activation, lstm(), lstm(fused_activation_function="RELU")),
     (checks.basic_lstm_unclipped, basic_lstm(), basic_lstm(cell_clip=3.0)),
 ]
@@ -201,7 +201,7 @@ BUILD_FAILURES = [
     (
         needs.one_alignment,
         op("RESIZE_BILINEAR", PICTURE, [8, 8], align_corners=True),
-        op("RESIZE_BILINEAR", typed(PICTURE, "float16"), [8, 8], align_corners=True, half_pixel_centers=True),
+        op("RESIZE_BILINEAR", typed(PICTURE, *UNLOWERED), [8, 8], align_corners=True, half_pixel_centers=True),
     ),
     (needs.rank_at_least_two, op("TRANSPOSE", (2, 3), [1, 0]), op("TRANSPOSE", (3,), [0])),
     (needs.sparse_input, op("DENSIFY", sparse), op("DENSIFY", ones(3))),
@@ -225,7 +225,7 @@ BUILD_FAILURES = [
         strided((1, 3, 4), [0, 0, 0], [1, 2, 4]),
         strided((2, 3, 4), [0, 0, 0], [1, 2, 4]),
     ),
-    (needs.basic_lstm_tensors, basic_lstm(), basic_lstm(outputs=2, dtype=UNLOWERED)),
+    (needs.basic_lstm_tensors, basic_lstm(), basic_lstm(outputs=2, of=UNLOWERED)),
     (needs.unbatched_lstm, lstm(), lstm(batch=2)),
 ]
 
@@ -383,5 +383,5 @@ def test_every_reason_is_reported():
 
 
 def test_what_the_engine_refuses_stays_off_the_gpu():
-    build = op("ABS", typed((3,), "float16"))
+    build = op("ABS", typed((3,), *UNLOWERED))
     assert (placement(build).on_gpu, refusals(build)) == (False, set())
