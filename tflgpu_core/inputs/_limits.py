@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tflgpu_core.inputs._detection import DETECTION_RANGES
 from tflgpu_core.inputs._masks import find_mask
 from tflgpu_core.inputs._readers import Affine, Readers
 from tflgpu_core.planning.plan import Plan
@@ -100,6 +101,8 @@ class LimitFinder:
             exponent = self._readers.values(graph, op.inputs[-1]) if op.name == "POW" else None
             is_a_product = exponent is not None and not (exponent % 1).any() and exponent.min() >= 0
             return Limits() if is_a_product else Limits(above=0)
+        if (op.name, position) in DETECTION_RANGES:
+            return Limits(*DETECTION_RANGES[op.name, position])
         if op.name == "CAST":  # A fraction would always become zero.
             to_integer = any("INT" in graph.tensors[index].type for index in op.outputs)
             return Limits(whole=to_integer and copy.is_exact)

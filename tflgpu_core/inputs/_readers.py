@@ -10,6 +10,7 @@ import numpy as np
 from tflgpu_core.planning.plan import Plan
 from tflgpu_core.tflite.callees import callees, reachable
 from tflgpu_core.tflite.constants import constant_data
+from tflgpu_core.tflite.detection import is_detector
 from tflgpu_core.tflite.model import ABSENT, DTYPES, Operator, Subgraph
 from tflgpu_kernels.primitives.formula import NDArray
 
@@ -49,14 +50,14 @@ class Readers:
         self._results: dict[tuple[int, int], list[tuple[Subgraph, int]]] = {}  # Where a callee's outputs go.
         for graph in (plan.subgraph, *reachable(plan.model, plan.subgraph.operators)):
             for op in graph.operators:
-                for position, index in enumerate(() if op.is_custom else op.inputs):
+                for position, index in enumerate(() if op.is_custom and not is_detector(op) else op.inputs):
                     self._readers.setdefault((graph.index, index), []).append((op, position))
                 for callee in self.callees(op)[op.name == "WHILE" :]:
                     for inner, outer in zip(callee.outputs, op.outputs, strict=False):
                         self._results.setdefault((callee.index, inner), []).append((graph, outer))
 
     def of(self, graph: Subgraph, index: int) -> list[tuple[Operator, int]]:
-        """The builtin ops that read the tensor, and as which operand."""
+        """The known ops that read the tensor, and as which operand."""
         return self._readers.get((graph.index, index), [])
 
     def copies(self, graph: Subgraph, index: int, *, selected: bool = True) -> Iterator[tuple[Subgraph, int]]:

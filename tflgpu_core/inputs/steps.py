@@ -199,6 +199,8 @@ def _default_limits(slot: Slot, needed: Limits, magnitude: float = 1) -> Limits:
         else:
             low = max(low, usual[0])
             high = max(usual[1], low + 2)
+    elif math.isfinite(needed.high - needed.low):
+        low, high = max(needed.low, needed.above), needed.high
     elif slot.is_quantized:
         low, high = max(least, needed.above + min(_MARGIN, (most - least) / 8)), most
     else:

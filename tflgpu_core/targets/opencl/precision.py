@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from tflgpu_core.planning.plan import Plan
 from tflgpu_core.tflite.dataflow import with_callees
+from tflgpu_core.tflite.detection import is_detector
 from tflgpu_core.tflite.model import ABSENT, Operator, Subgraph
 
 
 def ops_in_float(plan: Plan) -> frozenset[int]:
-    """Those that the user keeps, and those that round to a grid, which halves would put off by steps."""
+    """Those that the user keeps, that choose among boxes, or that halves would put off by steps of a grid."""
 
-    def is_quantized(operator: Operator) -> bool:
-        return any(_rounds_to_grid(*pair) for pair in with_callees(plan.model, plan.subgraph, [operator]))
+    def needs_float(operator: Operator) -> bool:
+        pairs = with_callees(plan.model, plan.subgraph, [operator])
+        return any(_rounds_to_grid(graph, op) or is_detector(op) for graph, op in pairs)
 
-    return frozenset(op.index for op in plan.subgraph.operators if plan.keeps_fp32(op) or is_quantized(op))
+    return frozenset(op.index for op in plan.subgraph.operators if plan.keeps_fp32(op) or needs_float(op))
 
 
 def _rounds_to_grid(subgraph: Subgraph, operator: Operator) -> bool:
