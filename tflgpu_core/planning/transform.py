@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tflgpu_core.graph.expr import Array
 from tflgpu_core.graph.ir import Graph
@@ -21,6 +21,7 @@ class Transformed:
     plan: Plan
     graphs: list[Graph]  # One per partition.
     passes: list[tuple[int, PassReport]]
+    scopes: list[Scope] = field(default_factory=list)  # For each partition, its tensors before the passes.
 
     def describe(self) -> str:
         return "\n".join(
@@ -32,7 +33,10 @@ def transform(plan: Plan, disabled_passes: Collection[str] = ()) -> Transformed:
     result = Transformed(plan, [], [])
     builder = plan.scope.builder
     builder.budget.renew()  # A plan may be transformed any number of times.
-    lowered = [_lower(plan, segment) for segment in plan.segments if segment.on_gpu]
+    lowered = []
+    for scope, graph in (_lower(plan, segment) for segment in plan.segments if segment.on_gpu):
+        result.scopes.append(scope)
+        lowered.append(graph)
     pay_for_constants(builder, lowered)
     for number, unoptimised in enumerate(lowered):
         graph, reports = run_passes(unoptimised, disabled_passes)
@@ -41,13 +45,13 @@ def transform(plan: Plan, disabled_passes: Collection[str] = ()) -> Transformed:
     return result
 
 
-def _lower(plan: Plan, segment: Segment) -> Graph:
+def _lower(plan: Plan, segment: Segment) -> tuple[Scope, Graph]:
     scope = plan.scope
     whole = len(plan.segments) == 1 and all(op.on_gpu for op in plan.ops)
     checks_run = all(plan.ops[check.source].partition is not None for check in scope.checks)
     if whole and checks_run and not scope.variables.declared:
         # Nothing cuts the graph that planning built on trial, so that is the one.
-        return _graph(scope, [scope.stored(index) for index in segment.inputs], segment)
+        return scope, _graph(scope, [scope.stored(index) for index in segment.inputs], segment)
     scope = scope.static_part()
     inputs = [
         # A constant that a CPU op computes stays a constant, so what arrives for it goes unread.
@@ -60,7 +64,7 @@ def _lower(plan: Plan, segment: Segment) -> Graph:
         definition = definition_of(operator)
         assert definition is not None
         definition.lower(Op(operator, scope))
-    return _graph(scope, inputs, segment)
+    return scope, _graph(scope, inputs, segment)
 
 
 def _graph(scope: Scope, inputs: Sequence[Array], segment: Segment) -> Graph:

@@ -16,16 +16,20 @@ import numpy as np
 
 from tflgpu_core.graph.interpret import interpret
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
+from tflgpu_core.ops.op import Scope
 from tflgpu_core.passes.fold_constants import fold_constants
 from tflgpu_core.passes.pipeline import PASS_NAMES, run_passes
 from tflgpu_core.passes.rewrite import apply_rewrite
+from tflgpu_core.planning.plan import Plan
 from tflgpu_core.planning.transform import Transformed, transform
 from tflgpu_core.targets.base import Compiled, Compiler
 from tflgpu_core.targets.opencl.codegen.calls import WEIGHTED
 from tflgpu_core.targets.opencl.codegen.locality import dissolve_concats
 from tflgpu_core.targets.opencl.precision import ops_in_float
 from tflgpu_core.tflite.dataflow import name_of
+from tflgpu_core.tflite.detection import is_detector
 from tflgpu_core.tflite.model import Operator
+from tflgpu_core.validation._detected_ops import choosing_kernels, fault_in_program
 from tflgpu_core.validation._inner import compare_inner
 from tflgpu_core.validation.compare import Comparison, Place, Subject, norm
 from tflgpu_core.validation.op_by_op import PARTED_ROUNDINGS
@@ -49,7 +53,8 @@ def compare_kernels(
 ) -> list[Comparison]:
     """Each partition gets the CPU's inputs. `ops` are from `compare_ops`, and say which round inside."""
     plan, samples = trace.plan, trace.frames[0].samples
-    partitions = [_watch(graph, target) for graph in transform(plan, PASS_NAMES).graphs]
+    unfused = transform(plan, PASS_NAMES)
+    partitions = [_watch(graph, target) for graph in unfused.graphs]
     twin = target.build(Transformed(plan, [partition.twin for partition in partitions], []))
     segments = [segment for segment in plan.segments if segment.on_gpu]
     initial = {each.name: each.initial for part in partitions for each in part.lowered.variables}
@@ -69,7 +74,7 @@ def compare_kernels(
                 results = dict(zip(partition.watched, kept, strict=True))
                 inputs += [state[each.name] for each in partition.lowered.variables]
                 place = replace(when, tensor=f"partition {number}")
-                rows += _compare_results(
+                found = _compare_results(
                     partition.lowered,
                     inputs,
                     results,
@@ -79,6 +84,10 @@ def compare_kernels(
                     plan.subgraph.operators,
                     halved,
                 )
+                known = dict(zip(partition.lowered.inputs, inputs, strict=True)) | results
+                for operator in filter(is_detector, segment.operators):
+                    found |= _as_sets(plan, unfused.scopes[number], partition.lowered, operator, known, found)
+                rows += found.values()
                 for index, actual, expected in zip(segment.outputs, outputs, kept, strict=False):
                     place = replace(when, role="repeat", tensor=name_of(plan.subgraph.tensors[index]))
                     rows.append(Subject(place, actual.ravel()).within(expected.ravel(), 0.0))
@@ -88,6 +97,23 @@ def compare_kernels(
         compiled.reset()
         twin.reset()
     return rows
+
+
+def _as_sets(
+    plan: Plan,
+    scope: Scope,
+    graph: Graph,
+    operator: Operator,
+    known: Mapping[Value, NDArray],
+    rows: Mapping[Value, Comparison],
+) -> dict[Value, Comparison]:
+    """Judges anew the kernels in which a detection op chose otherwise than in NumPy."""
+    doubted = [value for value in choosing_kernels(graph, operator, known) if not rows[value].passed]
+    if not doubted or (fault := fault_in_program(plan, scope, graph, operator, known)) is None:
+        return {}
+    if fault:
+        return {value: replace(rows[value], fault=fault) for value in doubted}
+    return {value: replace(rows[value], allowed_l2=math.inf, passed=True, fault="") for value in doubted}
 
 
 def _slack(trace: Trace, ops: Sequence[Comparison], step: int) -> dict[int | None, float]:
@@ -139,7 +165,7 @@ def _compare_results(
     slack: Mapping[int | None, float],
     operators: Sequence[Operator],
     halved: set[int],
-) -> list[Comparison]:
+) -> dict[Value, Comparison]:
     """`halved` are the ops whose weights the device has as halves."""
 
     def compare(value: Value, sources: frozenset[int], expected: NDArray) -> Comparison:
@@ -175,7 +201,7 @@ def _compare_results(
                 doubted[value][1].append(expected)
     for value, (sources, candidates) in doubted.items():
         rows[value] = compare(value, sources, _nearest(results[value].ravel(), candidates))
-    return list(rows.values())
+    return rows
 
 
 def _with_half_weights(graph: Graph, ops: set[int]) -> Graph:

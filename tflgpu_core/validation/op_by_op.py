@@ -24,12 +24,15 @@ from tflgpu_core.tflite.dataflow import (
     tensors_of,
     with_callees,
 )
+from tflgpu_core.tflite.detection import is_detector
+from tflgpu_core.tflite.model import Operator
+from tflgpu_core.validation._detected_ops import compare_detection_op
 from tflgpu_core.validation._disputes import is_approximation
 from tflgpu_core.validation._inner import compare_inner
 from tflgpu_core.validation.compare import Comparison, Place, Subject, disagreement_of
 from tflgpu_core.validation.isolation import IsolatedOps, Site, isolate, sites_of
 from tflgpu_core.validation.reference import edit_for_reference, run_on_cpu, run_reference, run_steps
-from tflgpu_core.validation.tolerances import Tolerance
+from tflgpu_core.validation.tolerances import TOLERANCES, Tolerance
 from tflgpu_core.validation.trace import CALLERS, Sample, Trace
 from tflgpu_kernels.primitives.formula import NDArray
 
@@ -37,7 +40,7 @@ from tflgpu_kernels.primitives.formula import NDArray
 PARTED_ROUNDINGS = 2.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Result:
     site: Site
     index: int
@@ -64,11 +67,53 @@ def compare_ops(
     if not isolated.results:
         return []
     results = sorted(_run(isolated, target.load(isolated.plan)), key=_moment)
+    lists = [result for result in results if is_detector(result.site.operator)]
+    others = [result for result in results if not is_detector(result.site.operator)]
+    rows = dict(zip(others, _compare_results(trace, others, tolerance), strict=True))
+    # These ops compute in float at any precision.
+    found, turned = _compare_lists(
+        trace, lists, TOLERANCES["fp32"] if target.precision == "fp16" else tolerance
+    )
+    rows |= found
+    return [_past_ties(row, result, turned) for result in results for row in rows[result]]
+
+
+def _compare_results(trace: Trace, results: list[_Result], tolerance: Tolerance) -> list[list[Comparison]]:
     comparisons = [_compare(result, result.sample.values[result.index], tolerance) for result in results]
     doubted = {result.site for result, item in zip(results, comparisons, strict=True) if not item.passed}
-    doubted |= {site for site, _ in isolated.results if _rounds_inside(trace, site)}
+    doubted |= {site for site in {result.site for result in results} if _rounds_inside(trace, site)}
     revised = _ask_definitions(trace, doubted, results, comparisons, tolerance)
-    return [row for rows in _ask_other_kernel_sets(trace, results, revised, tolerance) for row in rows]
+    return _ask_other_kernel_sets(trace, results, revised, tolerance)
+
+
+def _compare_lists(
+    trace: Trace, results: list[_Result], tolerance: Tolerance
+) -> tuple[dict[_Result, list[Comparison]], set[tuple[Operator | None, int]]]:
+    """Of detection ops. Also gives the callers and steps in which one's list is not LiteRT's."""
+    runs = defaultdict[tuple[Site, int, bool], list[_Result]](list)
+    for result in results:
+        runs[result.site, id(result.sample), result.subject.place.after_reset].append(result)
+    rows, turned = dict[_Result, list[Comparison]](), set[tuple[Operator | None, int]]()
+    for ((frame, operator), _, _), own in runs.items():
+        subjects, sample = {result.index: result.subject for result in own}, own[0].sample
+        found, differs = compare_detection_op(
+            trace.plan, frame.subgraph, operator, subjects, sample.values, tolerance
+        )
+        rows |= {result: [row] for result, row in zip(own, found, strict=True)}
+        if differs:
+            turned.add((frame.caller, sample.step))
+    return rows, turned
+
+
+def _past_ties(row: Comparison, result: _Result, turned: set[tuple[Operator | None, int]]) -> Comparison:
+    """No bound holds for a loop or a branch in which a tie between boxes went the other way."""
+    if (
+        not row.passed
+        and math.isfinite(row.error_l2)
+        and (result.site.operator, result.sample.step) in turned
+    ):
+        return replace(row, allowed_l2=math.inf, passed=True, fault="")
+    return row
 
 
 def _run(isolated: IsolatedOps, runner: Runner) -> list[_Result]:

@@ -23,9 +23,20 @@ from tflgpu_core.tflite.dataflow import (
     with_callees,
 )
 from tflgpu_core.tflite.model import Operator
-from tflgpu_core.validation.compare import Comparison, Place, Subject, disagreement_of, is_mostly_flat, norm
+from tflgpu_core.validation._detected_outputs import SetJudge, Values, largest_gap
+from tflgpu_core.validation._detections import compare_in_order
+from tflgpu_core.validation._detectors import Detector, Field, after_unwritten_rows, detectors_of
+from tflgpu_core.validation.compare import (
+    Comparison,
+    Place,
+    Subject,
+    disagreement_of,
+    failed,
+    is_mostly_flat,
+    norm,
+)
 from tflgpu_core.validation.parts import small_parts
-from tflgpu_core.validation.reference import Reference, Run, edit_for_reference, run_on_cpu
+from tflgpu_core.validation.reference import Reference, Run, edit_for_reference, reference_edits, run_on_cpu
 from tflgpu_core.validation.tolerances import Tolerance
 from tflgpu_kernels.primitives.formula import NDArray
 
@@ -45,13 +56,19 @@ class OutputJudge:
 
     def strictly(self, references: Sequence[Reference]) -> tuple[Reference, list[Comparison]]:
         """The kernel sets are equally right, so the one that fits best decides, for all outputs at once."""
+        references = list(map(self._written, references))
         return self._best(references, lambda step: [_at(references, step)], coarse=False)
 
     def coarsely(self, references: Sequence[Reference], steps: Steps, kernel_set: str) -> list[Comparison]:
         """The other runs only show how far apart correct ones end. Errors are always those from LiteRT."""
         others = [*_run_in_float(self.plan, steps, kernel_set), *_run_nudged(self.plan, steps, kernel_set)]
+        references, others = (list(map(self._written, each)) for each in (references, others))
         runs, count = [_at([*references, *others], step) for step in range(len(steps))], len(ordinary(steps))
-        return self._best(references, lambda step: runs[: max(count, step + 1)], coarse=True)[1]
+        best, rows = self._best(references, lambda step: runs[: max(count, step + 1)], coarse=True)
+        kernel_sets = list(dict.fromkeys([kernel_set, *(each.kernel_set for each in references)]))
+        for detector in self._detectors:
+            rows = self._as_sets(detector, rows, best, steps, kernel_sets)
+        return rows
 
     def is_convincing(
         self, reference: Reference, rows: Sequence[Comparison], steps: Steps, on_gpu: Sequence[Operator]
@@ -75,13 +92,22 @@ class OutputJudge:
         return bool(telling) and all(telling)
 
     def allowing_near_ties(self, rows: Sequence[Comparison]) -> list[Comparison]:
-        """Behind a decision no bound holds, but shapes and NaNs must still agree."""
-        jumpy = after_decisions(self.plan.model, self.plan.subgraph)
+        """Behind a decision no bound holds, but shapes, NaNs and sets of detections must still agree."""
+        subgraph = self.plan.subgraph
+        jumpy, unwritten = after_decisions(self.plan.model, subgraph), after_unwritten_rows(subgraph)
+        unwritten -= {subgraph.outputs[position] for position in self._fields}
+
+        def is_comparable(position: int, row: Comparison) -> bool:
+            is_litter = (
+                subgraph.outputs[position] in unwritten and row.reference_nan_count + row.reference_inf_count
+            )
+            return bool(is_litter) or math.isfinite(row.error_l2)
+
         return [
             replace(row, allowed_l2=math.inf, passed=True, fault="")
             if not row.passed
-            and math.isfinite(row.error_l2)
-            and self.plan.subgraph.outputs[position] in jumpy
+            and is_comparable(position, row)
+            and subgraph.outputs[position] in jumpy
             and not (self.tolerances[position].binding and row.place.part is None)
             else row
             for position, row in self._by_position(rows)
@@ -98,7 +124,7 @@ class OutputJudge:
         for reference in candidates:
             rows = [
                 row
-                for run in self.runs
+                for run in self._written_runs
                 for position, expected in enumerate(reference.outputs[run.step])
                 for row in self._compare(
                     run,
@@ -113,15 +139,66 @@ class OutputJudge:
                 break
         return min(tried, key=lambda pair: sum(not row.passed for row in pair[1]))
 
+    def _as_sets(
+        self,
+        detector: Detector,
+        rows: list[Comparison],
+        reference: Reference,
+        steps: Steps,
+        kernel_sets: Sequence[str],
+    ) -> list[Comparison]:
+        """Judges anew the runs in which the detections are not the CPU's, in the CPU's order."""
+        places = [row.place for row in failed(rows) if row.place.output_index in detector.fields]
+        doubted = {(place.step, place.after_reset) for place in places}
+        if not (
+            doubted and detector.tells_boxes and (runs := _sources(self.plan, detector, steps, kernel_sets))
+        ):
+            return rows
+        revised: dict[Place, Comparison] = {}
+        for run in (run for run in self._written_runs if (run.step, run.after_reset) in doubted):
+            alike = runs[: max(len(ordinary(steps)), run.step + 1)]
+            noise = {i: CHAOS_MARGIN * largest_gap(alike, i) + _quantum(self.plan, i) for i in runs[0][0]}
+            found = SetJudge(self.plan, detector, self.tolerances, runs, noise).compare(
+                run.step,
+                steps[run.step],
+                {position: self._subject(run, position) for position in detector.fields},
+                dict(enumerate(reference.outputs[run.step])),
+            )
+            revised |= {row.place: row for row in (found or {}).values()}
+        return [revised.get(row.place, row) for row in rows]
+
+    @cached_property
+    def _detectors(self) -> list[Detector]:
+        return detectors_of(self.plan.model, self.plan.subgraph)
+
+    @cached_property
+    def _fields(self) -> dict[int, Field]:
+        """The outputs that can be judged as sets, by position."""
+        return {
+            at: field for each in self._detectors if each.tells_boxes for at, field in each.fields.items()
+        }
+
+    @cached_property
+    def _written_runs(self) -> list[Run]:
+        return [replace(run, outputs=self._without_unwritten(run.outputs)) for run in self.runs]
+
+    def _written(self, reference: Reference) -> Reference:
+        return replace(reference, outputs=list(map(self._without_unwritten, reference.outputs)))
+
+    def _without_unwritten(self, outputs: Sequence[NDArray]) -> list[NDArray]:
+        arrays = dict(enumerate(outputs))
+        for detector in self._detectors:
+            arrays |= detector.without_unwritten(arrays)
+        return list(arrays.values())
+
     def _is_label(self, position: int) -> bool:
+        if position in self._fields and self._fields[position].is_label:
+            return True
         tensor = self.plan.subgraph.tensors[self.plan.subgraph.outputs[position]]
         return not (is_quantized(tensor) or "FLOAT" in tensor.type or "COMPLEX" in tensor.type)
 
-    def _compare(
-        self, run: Run, position: int, expected: NDArray, peers: Sequence[Sequence[NDArray]], coarse: bool
-    ) -> list[Comparison]:
-        """The whole output and, if that agrees, its small parts."""
-        subgraph, tolerance = self.plan.subgraph, self.tolerances[position]
+    def _subject(self, run: Run, position: int) -> Subject:
+        subgraph = self.plan.subgraph
         index = subgraph.outputs[position]
         place = Place(
             "output",
@@ -132,8 +209,19 @@ class OutputJudge:
             run.step,
             run.after_reset,
         )
-        subject = Subject(place, run.outputs[position], _quantum(self.plan, index))
+        return Subject(place, run.outputs[position], _quantum(self.plan, index))
+
+    def _compare(
+        self, run: Run, position: int, expected: NDArray, peers: Sequence[Sequence[NDArray]], coarse: bool
+    ) -> list[Comparison]:
+        """The whole output and, if that agrees, its small parts."""
+        index, tolerance = self.plan.subgraph.outputs[position], self.tolerances[position]
+        subject = self._subject(run, position)
         spread = max(self._disagreement(group, position) for group in peers)
+        if position in self._fields:
+            if any(position in each.fields and each.may_hold_litter for each in self._detectors):
+                spread = 0.0
+            return [compare_in_order(self._fields[position], subject, expected, tolerance, spread)]
         if self._is_label(position):
             # Rounding may flip a few near ties, but no integer sum.
             return [subject.against_labels(expected, tolerance.relative * (index in self._inexact), spread)]
@@ -194,16 +282,42 @@ def _quantum(plan: Plan, index: int) -> float:
     return float(quantization.scale.max()) if quantization else 0.0
 
 
-def _run_in_float(plan: Plan, steps: Steps, kernel_set: str) -> list[Reference]:
+def _sources(plan: Plan, detector: Detector, steps: Steps, kernel_sets: Sequence[str]) -> list[list[Values]]:
+    """For each step, what each of the CPU's runs computes for a detector to choose from."""
+    tensors = [
+        i for i in dict.fromkeys(detector.sources) if i in plan.scope.writers and not plan.scope.is_static(i)
+    ]
+    if not tensors:
+        return [[{}] for _ in steps]
+    forms = [(edit_for_reference(plan), kernel_set) for kernel_set in kernel_sets]
+    if "dequantized" in reference_edits(plan):  # Another's runtime may round activations, as the CPU does.
+        forms.append((edit_for_reference(plan, operators=()), kernel_sets[0]))
+    runs = []
+    for graph, kernel_set in forms:
+        with contextlib.suppress(InterpreterError):
+            runs.append(Reference(kernel_set, run_on_cpu(graph.standalone(tensors), steps, kernel_set)))
+    if not runs:
+        return []
+    runs += [
+        each for run in (_run_in_float, _run_nudged) for each in run(plan, steps, kernel_sets[0], tensors)
+    ]
+    return [[dict(zip(tensors, each, strict=True)) for each in _at(runs, step)] for step in range(len(steps))]
+
+
+def _run_in_float(
+    plan: Plan, steps: Steps, kernel_set: str, tensors: Sequence[int] | None = None
+) -> list[Reference]:
     """With the device's ops in their plainer forms, if they have any and LiteRT has the kernels."""
     if any(has_plainer_form(*pair) for pair in with_callees(plan.model, plan.subgraph, plan.device_ops)):
         graph = edit_for_reference(plan, has_plainer_form)
         with contextlib.suppress(InterpreterError):
-            return [Reference(kernel_set, run_on_cpu(graph.standalone(), steps, kernel_set))]
+            return [Reference(kernel_set, run_on_cpu(graph.standalone(tensors), steps, kernel_set))]
     return []
 
 
-def _run_nudged(plan: Plan, steps: Steps, kernel_set: str) -> list[Reference]:
+def _run_nudged(
+    plan: Plan, steps: Steps, kernel_set: str, tensors: Sequence[int] | None = None
+) -> list[Reference]:
     """On inputs that differ by a rounding error, which shows whether the model amplifies those."""
     rng = np.random.default_rng(0)
 
@@ -216,7 +330,6 @@ def _run_nudged(plan: Plan, steps: Steps, kernel_set: str) -> list[Reference]:
     if any(array.dtype == np.float32 for array in steps[0]):
         nudged = [list(map(nudge, inputs)) for inputs in steps]
         with contextlib.suppress(InterpreterError):
-            return [
-                Reference(kernel_set, run_on_cpu(edit_for_reference(plan).standalone(), nudged, kernel_set))
-            ]
+            content = edit_for_reference(plan).standalone(tensors)
+            return [Reference(kernel_set, run_on_cpu(content, nudged, kernel_set))]
     return []
