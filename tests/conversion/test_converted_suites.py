@@ -18,7 +18,7 @@ def models_in(folder):
 
 
 SMALL, PUBLIC = models_in("cases") | models_in("exported"), models_in("zoo/models")
-WITHOUT_CURE = ("op_dynamic_shapes", "planestrike", "temperature_lstm", "traffic")
+WITHOUT_CURE = ("op_dynamic_shapes", "planestrike", "temperature_lstm")
 PROVED = ("dtln_fused_lstm_int8", "keyword_svdf_int8", "kws_dscnn_int16x8", "wakeword_okay_nabu_stream_int8")
 
 

@@ -11,7 +11,8 @@ from tflgpu_core.conversion._repair import Repairs
 from tflgpu_core.conversion.proof.prover import CpuProof, Prover, Trial
 from tflgpu_core.conversion.proof.setting import ProofSetting
 from tflgpu_core.conversion.result import Conversion, Figures, Status
-from tflgpu_core.conversion.rewriting.draft import Draft, Finished
+from tflgpu_core.conversion.rewriting.draft import Draft, Finished, Record
+from tflgpu_core.conversion.rewriting.entries import Key
 from tflgpu_core.conversion.rewriting.rescaling import overflowing, rescale
 from tflgpu_core.conversion.rewriting.rounds import cure_all
 from tflgpu_core.errors import StageError
@@ -19,6 +20,8 @@ from tflgpu_core.inputs.steps import make_inputs
 from tflgpu_core.options import LITERT_PROFILE, ConvertOptions
 from tflgpu_core.planning.placement import HALF_WEIGHTS
 from tflgpu_core.targets.litert_cpu import file_of
+from tflgpu_core.tflite.dataflow import with_callees
+from tflgpu_core.tflite.detection import is_detector
 from tflgpu_core.tflite.foreign import advice_on
 from tflgpu_core.tflite.model import Model
 from tflgpu_core.validation.case import Case
@@ -38,9 +41,28 @@ def convert(model: Model, options: ConvertOptions, setting: ProofSetting) -> Con
     if setting.inputs:
         make_inputs(plan, setting.seed, setting.inputs)
     preload(Prover.__module__)
-    with _Converter(
-        original, setting if options.profile == LITERT_PROFILE else replace(setting, adapter=None)
-    ) as converter:
+    setting = setting if options.profile == LITERT_PROFILE else replace(setting, adapter=None)
+    result = _attempt(original, setting)
+    if result.content or not result.steps or not (detectors := _detectors(original)):
+        return result
+    # LiteRT takes boxes of equal score in an order of its own, which no other form of the op can follow.
+    stays = dict.fromkeys(detectors, "a file with another form of it could not be proved")
+    second = _attempt(Draft(model, options, Record(incurable=stays)), setting)
+    return second if second.content else result
+
+
+def _detectors(draft: Draft) -> list[Key]:
+    """The ops that choose among boxes, or call one that does."""
+    return [
+        entry.key(operator)
+        for entry in draft.entries
+        for operator in entry.plan.subgraph.operators
+        if any(is_detector(op) for _, op in with_callees(draft.model, entry.plan.subgraph, [operator]))
+    ]
+
+
+def _attempt(original: Draft, setting: ProofSetting) -> Conversion:
+    with _Converter(original, setting) as converter:
         try:
             return converter.convert()
         except StageError as error:
