@@ -201,7 +201,9 @@ BUILD_FAILURES = [
     (
         needs.one_alignment,
         op("RESIZE_BILINEAR", PICTURE, [8, 8], align_corners=True),
-        op("RESIZE_BILINEAR", typed(PICTURE, *UNLOWERED), [8, 8], align_corners=True, half_pixel_centers=True),
+        op(
+            "RESIZE_BILINEAR", typed(PICTURE, *UNLOWERED), [8, 8], align_corners=True, half_pixel_centers=True
+        ),
     ),
     (needs.rank_at_least_two, op("TRANSPOSE", (2, 3), [1, 0]), op("TRANSPOSE", (3,), [0])),
     (needs.sparse_input, op("DENSIFY", sparse), op("DENSIFY", ones(3))),

@@ -17,10 +17,11 @@ from tflgpu_core.tflite.dataflow import with_callees
 from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_core.tflite.model import Operator, Subgraph
 from tflgpu_core.tflite.resources import sharing_signatures
+from tflgpu_core.validation._other_runs import nudged
 from tflgpu_core.validation.case import Case
 from tflgpu_core.validation.compare import Comparison, failed
 from tflgpu_core.validation.messages import Verdict, describe_faults
-from tflgpu_core.validation.outputs import OutputJudge, nudged
+from tflgpu_core.validation.outputs import OutputJudge
 from tflgpu_core.validation.reference import Reference, Run
 
 
@@ -85,9 +86,8 @@ class _Turns:
             judge = OutputJudge(case.plan, runs, case.tolerances(self._target.precision).outputs)
             own = [each[at] for each in references]
             if failed(rows := judge.strictly(own)[1]):
-                rows = judge.allowing_near_ties(
-                    judge.within_spread(own, [each[at] for each in peers()], case.steps)
-                )
+                _, rows = judge.within_spread(own, [each[at] for each in peers()], case.steps)
+                rows = judge.allowing_near_ties(rows)
             found.append(rows)
         return found
 
