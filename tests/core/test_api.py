@@ -145,10 +145,10 @@ def test_fp16_rounds_what_it_stores_and_keeps_the_files_dtypes(compile_model, sm
 
 def test_an_op_without_a_kernel_runs_in_litert(compile_model, m):
     x = m.op("RELU", m.input((3,)), shape=(3,))
-    scattered = m.op("SCATTER_ND", [[2], [0], [1]], x, [3], dtype="float32", shape=(3,))
-    model = compile_model(m.build(m.op("ADD", scattered, x)))
+    distinct, _ = m.op("UNIQUE", x, outputs=[m.tensor((3,)), m.tensor((3,), "int32")], idx_out_type="int32")
+    model = compile_model(m.build(m.op("ADD", distinct, x)))
     assert counts(model) == (3, 2, 2)
-    np.testing.assert_array_equal(model.run([np.float32([-1, 2, 3])])[0], [2, 5, 3])
+    np.testing.assert_array_equal(model.run([np.float32([-1, 2, 3])])[0], [0, 4, 6])
 
 
 def test_an_op_that_nothing_can_run_is_named(compile_model, m):

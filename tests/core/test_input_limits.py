@@ -187,7 +187,14 @@ def test_a_quantised_divisor_is_above_its_zero_point(m):
 
 def test_segment_ids_ascend(m):
     steps = np.array(draw(m.build(m.op("SEGMENT_SUM", m.random((N, 2)), ids(m)))))
-    assert np.diff(steps).min() == 0 == steps.min() and steps.max() > 1
+    assert set(np.diff(steps).flat) == {0, 1} and not steps[..., 0].any() and steps.max() > 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_values_reach_every_bucket(m, dtype):
+    content = m.build(m.op("BUCKETIZE", m.input((N,), dtype), boundaries=[100, 200, 400], dtype="int32"))
+    runner = CpuRunner(content, "builtin", 1)
+    assert np.unique([runner.run(inputs) for inputs in draw(content, 20)]).tolist() == [0, 1, 2, 3]
 
 
 def test_steps_differ_and_more_of_them_change_no_earlier_one(m):

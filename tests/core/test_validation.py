@@ -163,7 +163,8 @@ def test_constant_results_are_inconclusive(device, m):
 
 
 def test_an_output_of_the_cpu_alone_proves_nothing(device, m):
-    content = m.build(m.op("SCATTER_ND", [[2], [0]], m.input((2,)), [3], dtype="float32", shape=(3,)))
+    outputs = [m.tensor((2,)), m.tensor((2,), "int32")]
+    content = m.build(m.op("UNIQUE", m.input((2,)), outputs=outputs, idx_out_type="int32")[0])
     assert judge(content, device).status == "inconclusive"
 
 

@@ -36,11 +36,14 @@ def build():
             m.op("GATHER_ND", x, m.input((3, 2), dtype)),
             m.op("SLICE", x, pair, np.array([2, 2], dtype)),
             m.op("DYNAMIC_UPDATE_SLICE", x, m.input((2, 2)), pair),
+            m.op("DYNAMIC_UPDATE_SLICE", m.op("ABS", m.input((8, 5))), m.input((2, 5)), pair),
+            m.op("SPARSE_TO_DENSE", m.input((3, 2), dtype), [3, 5], m.input((3,)), 0.0, dtype="float32"),
             m.op("REVERSE_SEQUENCE", x, m.input((3,), dtype), seq_dim=1),
             m.op("ONE_HOT", pair, 4, 1.0, 0.0, axis=-1, dtype="float32"),
         ]
     outputs += [
         m.op("EMBEDDING_LOOKUP", m.input((4,), "int32"), x, dtype="float32"),
+        m.op("UNSORTED_SEGMENT_MAX", x, m.input((3,), "int32"), 4),
         m.custom("Resampler", image, m.input((1, 2, 4, 2))),
         m.custom("MaxUnpooling2D", image, m.input(image.shape), options=struct.pack("<6i", 2, 2, 2, 2, 2, 0)),
         m.op("TOPK_V2", m.input((2, 21)), 19, outputs=[m.tensor(), m.tensor(dtype="int32")])[0],

@@ -99,6 +99,32 @@ ROWS = {
         [[20, 1]],
         "a length",
     ),
+    "SCATTER_ND": (
+        lambda m: m.op("SCATTER_ND", m.op("RESHAPE", pair(m), [2, 1]), TABLE[:2], [3, 19], dtype="float32"),
+        [[2, 2]],
+        BAD_ROWS,
+        "an index is out of range",
+    ),
+    "SPARSE_TO_DENSE": (
+        lambda m: m.op("SPARSE_TO_DENSE", pair(m), [3], [4.0, 5.0], 1.0, dtype="float32"),
+        [[2, 0]],
+        BAD_ROWS,
+        "an index is out of range",
+    ),
+    "UNSORTED_SEGMENT_SUM": (
+        lambda m: m.op("UNSORTED_SEGMENT_SUM", TABLE[:2], pair(m), 3),
+        [[2, 2], [-(2**31), 1]],
+        [[0, 3], [2**31 - 1, 0]],
+        "out of range for 3 segments",
+    ),
+    "EMBEDDING_LOOKUP_SPARSE": (
+        lambda m: m.op(
+            "EMBEDDING_LOOKUP_SPARSE", pair(m), [[0, 0], [0, 1]], [1, 2], [1.0, 2.0], TABLE, dtype="float32"
+        ),
+        [[2, 0]],
+        BAD_ROWS,
+        "an axis of 3",
+    ),
     "DIV": (dividing("DIV"), [[-1, 4]], [[1, 0]], "divides by zero"),
     "DIV float": (dividing("DIV", "float32"), [[0, 4]], [], ""),
     "DIV uint8": (dividing("DIV", "uint8", quant=(0.5, 2)), [[1, 4]], [[2, 4]], "divides by zero"),

@@ -57,6 +57,7 @@ class Builder:
     def __init__(self, budget: Budget | None = None) -> None:
         self.budget = budget or Budget()
         self.source = -1  # The op being lowered.
+        self.for_converter = False  # Its graphs become TFLite ops, which neither sort nor update in place.
         self._nodes: list[Node | Loop] = []
         self._positions: dict[Value, int] = {}
         self._static: set[Value] = set()

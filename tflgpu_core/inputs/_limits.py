@@ -10,20 +10,23 @@ import numpy as np
 
 from tflgpu_core.inputs._masks import find_mask
 from tflgpu_core.inputs._readers import Affine, Readers
+from tflgpu_core.ops.operands import listed
 from tflgpu_core.planning.plan import Plan
 from tflgpu_core.tflite.model import ABSENT, Operator, Subgraph
-from tflgpu_kernels.primitives.formula import Shape
+from tflgpu_kernels.primitives.formula import NDArray, Shape
 
 _POSITIVE = {
     ("DIV", 1),
     ("FLOOR_DIV", 1),
     ("FLOOR_MOD", 1),
+    ("EMBEDDING_LOOKUP_SPARSE", 3),
     ("POW", 0),
     ("LOG", 0),
     ("SQRT", 0),
     ("RSQRT", 0),
 }
 _COMPARISONS = ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+_INDEXED_AXES = {"STABLEHLO_GATHER": "startIndexMap", "STABLEHLO_SCATTER": "scatterDimsToOperandDims"}
 _TAKING_AN_AXIS = ("MEAN", "SUM", "ARG_MAX", "ARG_MIN", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
 
 
@@ -109,7 +112,8 @@ class LimitFinder:
         if not counts:
             return Limits()
         first = int(op.name in ("REVERSE_SEQUENCE", "TOPK_V2"))  # These take a length, not a position.
-        return Limits(first, first + min(counts) - 1, whole=True)
+        ascending = (op.name, position) == ("EMBEDDING_LOOKUP_SPARSE", 1)
+        return Limits(first, first + min(counts) - 1, whole=True, ascending=ascending)
 
     def _choices(self, graph: Subgraph, op: Operator, position: int) -> Shape:
         """How many values are valid, for each axis that the operand addresses."""
@@ -121,6 +125,10 @@ class LimitFinder:
                 return data[: (1, *second)[-1]] or (1,)
             case "EMBEDDING_LOOKUP", 0:
                 return second[:1]
+            case "EMBEDDING_LOOKUP_SPARSE", 0:
+                return self._shape(graph, op, 4)[:1]
+            case "EMBEDDING_LOOKUP_SPARSE", 1:
+                return self._sizes(graph, op, 2)[:-1]
             case "REVERSE_SEQUENCE", 1:
                 return data[getattr(op.options, "seqDim", 0) :][:1]
             case "TOPK_V2", 1:
@@ -137,7 +145,7 @@ class LimitFinder:
                 return tuple(
                     n - max(size, 1) + 1 for n, size in zip(data, self._sizes(graph, op, 2), strict=False)
                 )
-            case "RIGHT_SHIFT", 1:
+            case ("RIGHT_SHIFT" | "STABLEHLO_SHIFT_LEFT", 1):
                 return (8,)
         return ()
 
@@ -146,6 +154,16 @@ class LimitFinder:
         if (op.name, position) == ("DYNAMIC_UPDATE_SLICE", 2):
             pairs = zip(self._shape(graph, op, 0), self._shape(graph, op, 1), strict=False)
             return Limits(0, max((whole - part for whole, part in pairs), default=0), whole=True)
+        if position == 1 and op.name in _INDEXED_AXES:
+            axes = listed(getattr(op.options, _INDEXED_AXES[op.name], None))
+            extents = (extent for axis, extent in enumerate(self._shape(graph, op, 0)) if axis in axes)
+            return Limits(0, max(min(extents, default=0) - 1, 0), whole=True)
+        if (op.name, position) == ("STABLEHLO_CASE", 0):
+            return Limits(0, max(len(self._readers.callees(op)) - 1, 0), whole=True)
+        if (op.name, position) == ("HASHTABLE_LOOKUP", 0) and (keys := self._sizes(graph, op, 1)):
+            return Limits(min(keys), max(keys), whole=True)
+        if op.name == "BUCKETIZE":
+            return _around(getattr(op.options, "boundaries", None))
         if op.name in _COMPARISONS and len(op.inputs) == 2:  # With 0, 1, 2, … it masks a sequence's end.
             ramp = self._readers.values(graph, op.inputs[1 - position])
             if ramp is not None and (steps := np.unique(ramp)).size > 2:
@@ -179,6 +197,15 @@ class LimitFinder:
         if (index := _operand(op, position)) == ABSENT:
             return ()
         return self._plan.scope.shape(index) if graph is self._plan.subgraph else graph.tensors[index].shape
+
+
+def _around(boundaries: NDArray | None) -> Limits | None:
+    """Reaches the buckets at both ends too."""
+    if boundaries is None or not (finite := boundaries[np.isfinite(boundaries)]).size:
+        return None
+    low, high = float(finite.min()), float(finite.max())
+    margin = (high - low) / finite.size or max(abs(low), 1)
+    return Limits(low - margin, high + margin)
 
 
 def _operand(op: Operator, position: int) -> int:

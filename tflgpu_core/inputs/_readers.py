@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflgpu_core.planning.plan import Plan
-from tflgpu_core.tflite.callees import callees, reachable
+from tflgpu_core.tflite.callees import BRANCHING, COMBINING, callees, reachable
 from tflgpu_core.tflite.constants import constant_data
 from tflgpu_core.tflite.model import ABSENT, DTYPES, Operator, Subgraph
 from tflgpu_kernels.primitives.formula import NDArray
@@ -20,6 +20,7 @@ _HANDED_ON = {
         ("RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE CAST QUANTIZE DEQUANTIZE ABS FLOOR CEIL ROUND", slice(1)),
         ("SLICE STRIDED_SLICE UNPACK SPLIT_V GATHER GATHER_ND TILE BROADCAST_TO PAD PADV2", slice(1)),
         ("MIRROR_PAD REVERSE_V2 REVERSE_SEQUENCE REDUCE_MAX REDUCE_MIN FLOOR_MOD", slice(1)),
+        ("STABLEHLO_GATHER STABLEHLO_PAD", slice(1)),
         ("SPLIT FILL EMBEDDING_LOOKUP SELECT SELECT_V2", slice(1, None)),
         ("CONCATENATION PACK MINIMUM MAXIMUM", slice(None)),
     )
@@ -63,7 +64,7 @@ class Readers:
         """The tensors that get its values next; unless `selected`, not by way of a select."""
         yield from self._results.get((graph.index, index), ())
         for op, position in self.of(graph, index):
-            operand = position - (op.name == "IF")
+            operand = position - (op.name in BRANCHING)
             yield from (
                 (each, each.inputs[operand]) for each in self.callees(op) if 0 <= operand < len(each.inputs)
             )
@@ -75,7 +76,8 @@ class Readers:
                 yield from ((graph, result) for result in op.outputs)
 
     def callees(self, op: Operator) -> list[Subgraph]:
-        return list(callees(self._plan.model, op).values())
+        """The subgraphs to which the op passes its operands."""
+        return [] if op.name in COMBINING else list(callees(self._plan.model, op).values())
 
     def through_arithmetic(self, x: Affine, op: Operator, position: int) -> list[Affine]:
         """The op's result, if it adds, subtracts or scales by known values."""

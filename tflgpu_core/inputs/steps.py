@@ -199,6 +199,8 @@ def _default_limits(slot: Slot, needed: Limits, magnitude: float = 1) -> Limits:
         else:
             low = max(low, usual[0])
             high = max(usual[1], low + 2)
+    elif math.isfinite(needed.high - needed.low):
+        low, high = max(needed.low, needed.above + _MARGIN), needed.high
     elif slot.is_quantized:
         low, high = max(least, needed.above + min(_MARGIN, (most - least) / 8)), most
     else:
@@ -223,7 +225,9 @@ def _drawn(rng: np.random.Generator, slot: Slot, limits: Limits) -> Iterator[NDA
             drawn = np.asarray(
                 rng.integers(min(math.ceil(low), last), last, shape, _wide(high), endpoint=True)
             )
-            values = slot.from_real(drawn) if slot.is_quantized else drawn.astype(slot.dtype)
+            if limits.ascending:  # Segment ids start at the lowest, and skip none.
+                drawn = np.searchsorted(np.unique(drawn), drawn) + min(math.ceil(low), last)
+            values = slot.from_real(drawn) if slot.is_quantized else np.asarray(drawn).astype(slot.dtype)
         elif slot.dtype.kind == "c":
             values = slot.from_real(rng.uniform(low, high, shape) + 1j * rng.uniform(low, high, shape))
         else:

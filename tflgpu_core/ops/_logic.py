@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.expr import Array, Expr, call, clamp, select
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.operands import unrescaled
+from tflgpu_core.ops.operands import outside, unrescaled
 from tflgpu_core.ops.registry import lowers
 from tflgpu_kernels.primitives.formula import BOOL
 
@@ -55,6 +55,19 @@ def logical_not(op: Op) -> Expr:
 @lowers("BITWISE_XOR")
 def bitwise_xor(op: Op) -> Expr:
     return call("xor", op.stored(0), op.stored(1))
+
+
+@lowers("STABLEHLO_AND")
+def bitwise_and(op: Op) -> Expr:
+    return call("and", op.stored(0), op.stored(1))
+
+
+@lowers("STABLEHLO_SHIFT_LEFT")
+def left_shift(op: Op) -> Expr:
+    """A count that is negative or beyond the type's width gives 0."""
+    x, count = op.stored(0), op.stored(1)
+    last = 8 * x.dtype.itemsize - 1
+    return select(outside(count, last), 0, call("shift_left", x, clamp(count, 0, last)))
 
 
 @lowers("RIGHT_SHIFT")

@@ -12,7 +12,16 @@ from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, call
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.operands import extents, moved, pairs, scalar, unrescaled
+from tflgpu_core.ops.operands import (
+    extents,
+    listed,
+    moved,
+    pairs,
+    scalar,
+    unrescaled,
+    unscaled,
+    unscaled_scalar,
+)
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known
 
@@ -43,6 +52,8 @@ def mirror_pad(op: Op) -> Expr:
 
 def dilate(builder: Builder, x: Array, factors: Sequence[int], fill: Array | None = None) -> Array:
     """Moves neighbours `factor` apart along each axis."""
+    if all(factor == 1 for factor in factors):
+        return x
     spread = x.reshape(*itertools.chain(*((extent, 1) for extent in x.shape)))
     gaps = itertools.chain(*(((0, 0), (0, factor - 1)) for factor in factors))
     axes = list(zip(x.shape, factors, strict=True))
@@ -54,3 +65,19 @@ def dilate(builder: Builder, x: Array, factors: Sequence[int], fill: Array | Non
 def dilate_with_value(op: Op) -> Expr:
     x = moved(op)
     return dilate(op.builder, x, extents(op, 1, "dilations", x.rank, least=1), scalar(op, 2, like=x))
+
+
+@lowers("STABLEHLO_PAD")
+def pad_and_dilate(op: Op) -> Expr:
+    """A negative width crops. If that empties one axis, LiteRT empties them all."""
+    x, options, builder = unscaled(op, 0), op.options("StablehloPadOptions"), op.builder
+    lows, highs, gaps = map(
+        listed, (options.edgePaddingLow, options.edgePaddingHigh, options.interiorPadding)
+    )
+    if not len(lows) == len(highs) == len(gaps) == x.rank or min(gaps, default=0) < 0:
+        raise InvalidModelError(f"it needs two widths and a gap of 0 or more for each of {x.rank} axes")
+    fill, widths = unscaled_scalar(op, 1, like=x), list(zip(lows, highs, strict=True))
+    x = dilate(builder, x, [gap + 1 for gap in gaps], fill)
+    if any(extent + sum(pair) <= 0 for extent, pair in zip(x.shape, widths, strict=True)):
+        return builder.full((0,) * x.rank, 0, x.dtype)
+    return builder.pad(x, widths, fill)

@@ -62,10 +62,10 @@ def cumsum(op: Op) -> Expr:
     x, options = op.input(0), op.options("CumsumOptions")
     axis = resolve_axis(op.ints(1, count=1)[0], x.rank)
     lines = x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    return _scan(op.builder, lines, options.exclusive, options.reverse).reshape(*x.shape)
+    return scan(op.builder, lines, options.exclusive, options.reverse).reshape(*x.shape)
 
 
-def _scan(builder: Builder, x: Array, exclusive: bool, reverse: bool) -> Array:
+def scan(builder: Builder, x: Array, exclusive: bool, reverse: bool) -> Array:
     """Running sums along the middle one of three axes."""
     outer, extent, inner = x.shape
     if extent <= _LONG_SCAN or x.size == 0:
@@ -74,6 +74,6 @@ def _scan(builder: Builder, x: Array, exclusive: bool, reverse: bool) -> Array:
     padded = builder.pad(x, [(0, 0), (0, count * _SCAN_BLOCK - extent), (0, 0)])
     blocks = padded.reshape(outer * count, _SCAN_BLOCK, inner)
     totals = builder.reduce("add", blocks, [1]).reshape(outer, count, inner)
-    carried = _scan(builder, totals, exclusive=True, reverse=reverse).reshape(outer * count, 1, inner)
-    sums = builder.compute(_scan(builder, blocks, exclusive, reverse) + carried)
+    carried = scan(builder, totals, exclusive=True, reverse=reverse).reshape(outer * count, 1, inner)
+    sums = builder.compute(scan(builder, blocks, exclusive, reverse) + carried)
     return builder.slice_axis(sums.reshape(*padded.shape), 1, range(extent))

@@ -5,12 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core.errors import InvalidModelError, UnsafeModelError
+from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, Literal, call, clamp, select
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.operands import along, extents, indices, moved, outside
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known, rule
 from tflgpu_kernels.primitives.formula import BOOL, INT32, INT64, Shape
+
+_SMALL_PART = 4  # An update is small if it covers a quarter of its operand at most.
 
 
 @rule("begin, end and strides must be known at compile time")
@@ -99,11 +102,20 @@ def slice_(op: Op) -> Expr:
 
 @lowers("DYNAMIC_UPDATE_SLICE", moves_data=True)
 def dynamic_update_slice(op: Op) -> Expr:
-    """Shifts the update into place along each axis, and takes it where it covers the point."""
-    x, update, builder = moved(op), moved(op, 1), op.builder
+    """A few rows of a cache are scattered, which code generation can do in place."""
+    x, update, builder = op.stored(0), op.stored(1), op.builder
     starts = _clamped_starts(op, 2, x.shape, update.shape)
     if not update.size:
-        return x
+        return moved(op)
+    if len(starts) == 1 and update.size * _SMALL_PART <= x.size and not builder.for_converter:
+        ((axis, start),) = starts.items()
+        rows = builder.compute(Iota((update.shape[axis],)) + start)
+        return builder.scatter(x, rows, update, axis, ascending=True)
+    return _overlaid(builder, moved(op), moved(op, 1), starts)
+
+
+def _overlaid(builder: Builder, x: Array, update: Array, starts: dict[int, Array]) -> Expr:
+    """Shifts the update into place along each axis, and takes it where it covers the point."""
     covered: Expr = Literal((), BOOL, 1)
     for axis, start in starts.items():
         size, offset = update.shape[axis], along(axis, x.shape) - start

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Unsupported
 from tflgpu_core.graph.expr import Array, Expr, call
+from tflgpu_core.ops.cpu_only import why_not_lowered
 from tflgpu_core.ops.op import Op, Scope
 from tflgpu_core.ops.registry import check_has_output, definition_of
 from tflgpu_core.ops.rules import COMMON_RULES, rule
 from tflgpu_core.ops.variables import Handle
 from tflgpu_core.tflite.callees import callees
-from tflgpu_core.tflite.foreign import advice_on
 from tflgpu_kernels.primitives.formula import BOOL
 
 Argument = Array | Handle
@@ -55,11 +55,18 @@ def as_condition(results: Sequence[Argument]) -> Array:
     raise InvalidModelError("its condition must be a single bool")
 
 
+def ops_of_body(op: Op) -> tuple[str, ...]:
+    """The names of the ops with which it combines values. They are all that LiteRT reads of such a body."""
+    bodies = list(callees(op.scope.model, op.operator).values())
+    if not bodies:
+        raise InvalidModelError("it names no body")
+    return tuple("CUSTOM" if operator.is_custom else operator.name for operator in bodies[0].operators)
+
+
 def lower_inner(op: Op) -> None:
     definition = definition_of(op.operator)
     if definition is None:
-        advice = advice_on([op.operator.name])
-        raise Unsupported(f"there is no kernel for it{advice}")
+        raise Unsupported(why_not_lowered(op.operator))
     check_has_output(op.operator)
     if refusals := [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]:
         raise Unsupported("; ".join(refusals))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tflgpu_core.errors import InvalidModelError
+from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, Term, call
 from tflgpu_core.ops._quantization import dequantize
 from tflgpu_core.ops.op import Op
+from tflgpu_core.ops.rules import is_float
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, Shape
 from tflgpu_kernels.primitives.kinds import Pair
 
@@ -35,14 +39,27 @@ def unrescaled(op: Op, position: int = 0, rank: int | None = None) -> Array:
 
 def scalar(op: Op, position: int, like: Array | None = None) -> Array:
     """An input of one element, in the form (real or stored) of the array that it goes into."""
+    is_real = like is not None and like.dtype == FLOAT32
+    return _one_value(op, position, unrescaled(op, position) if is_real else op.stored(position), like)
+
+
+def _one_value(op: Op, position: int, value: Array, like: Array | None) -> Array:
     stored = op.stored(position)
-    value = unrescaled(op, position) if like is not None and like.dtype == FLOAT32 else stored
     if value.size != 1 or (like is not None and value.dtype != like.dtype):
         wanted = "one value" if like is None else f"one {like.dtype} value"
         raise InvalidModelError(
             f"its input {position} must be {wanted}, not {stored.dtype}{list(stored.shape)}"
         )
     return value.reshape()
+
+
+def unscaled(op: Op, position: int) -> Array:
+    """An input of an op whose CPU kernel computes on stored integers, whatever their quantisation."""
+    return op.input(position) if is_float(op.tensor(position)) else op.stored(position)
+
+
+def unscaled_scalar(op: Op, position: int, like: Array) -> Array:
+    return _one_value(op, position, unscaled(op, position), like)
 
 
 def indices(op: Op, position: int, shape: Shape | None = None) -> Array:
@@ -54,6 +71,12 @@ def indices(op: Op, position: int, shape: Shape | None = None) -> Array:
             f"its input {position} must be {wanted}, not {array.dtype}{list(array.shape)}"
         )
     return array
+
+
+def columns(builder: Builder, points: Array) -> list[Array]:
+    """Takes the last axis apart."""
+    outer, depth = points.shape[:-1], points.shape[-1]
+    return [builder.slice_axis(points, len(outer), range(i, i + 1)).reshape(*outer) for i in range(depth)]
 
 
 def outside(positions: Expr, last: Term) -> Expr:
@@ -68,6 +91,11 @@ def extents(op: Op, position: int, role: str, count: int | None = None, least: i
     if min(values, default=least) < least:
         raise InvalidModelError(f"its {role} must be at least {least}, not {values}")
     return tuple(values)
+
+
+def listed(field: Iterable[int] | None) -> list[int]:
+    """A vector among an op's options, which a file may leave out."""
+    return [] if field is None else list(map(int, field))
 
 
 def pairs(op: Op, position: int, role: str, count: int) -> list[Pair]:

@@ -42,11 +42,14 @@ def real_result(op: Op) -> bool:
 
 _DEVICE_TYPES = {"BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64"}
 # The other types, with the ops that take each.
-_TAKEN_BY = {"RESOURCE": ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")}
+_TAKEN_BY = {
+    "RESOURCE": ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF"),
+    "UINT64": ("BITCAST", "STABLEHLO_RNG_BIT_GENERATOR"),
+}
 
 
 @rule(
-    "tensors must be bool, floats of up to 32 bits or integers (not uint64); "
+    "tensors must be bool, floats of up to 32 bits or integers (uint64 only as random bits or in a BITCAST); "
     "integers of less than a byte only as constants"
 )
 def device_types(op: Op) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tflgpu_core.errors import InvalidModelError, UnsafeModelError
 from tflgpu_core.graph.builder import Builder, Unsupported
+from tflgpu_core.ops.cpu_only import why_not_lowered
 from tflgpu_core.ops.op import Op, Scope
 from tflgpu_core.ops.registry import check_has_output, definition_of
 from tflgpu_core.ops.rules import COMMON_RULES
@@ -18,7 +19,6 @@ from tflgpu_core.planning.profiles import PROFILES
 from tflgpu_core.planning.shared_state import SharedState
 from tflgpu_core.tflite.callees import reachable
 from tflgpu_core.tflite.checks import data_flow_fault
-from tflgpu_core.tflite.foreign import advice_on
 from tflgpu_core.tflite.model import DTYPES, Model, Operator, Subgraph
 from tflgpu_kernels.primitives.formula import Shape
 
@@ -26,7 +26,7 @@ SWITCHED_OFF = "quantised ops are switched off"
 KEPT_ON_CPU = "it is kept on the CPU by request"
 _MAY_CHANGE = "an op that the device cannot run may change the variable's shape"
 # Ops whose outputs take their shapes from another subgraph or a variable, where the converter knew them.
-_DECLARE_SCALARS = ("WHILE", "IF", "READ_VARIABLE")
+_DECLARE_SCALARS = ("WHILE", "IF", "STABLEHLO_CASE", "READ_VARIABLE")
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,7 @@ def _try_lowering(op: Op, tangled: Mapping[Subgraph, str]) -> list[str]:
             raise InvalidModelError(f"in subgraph {graph.index}, {tangled[graph]}")
     definition = definition_of(op.operator)
     if definition is None:
-        name, is_custom = op.operator.name, op.operator.is_custom
-        return [f"there is no kernel for the {'custom ' * is_custom}op {name}{advice_on([name])}"]
+        return [why_not_lowered(op.operator)]
     check_has_output(op.operator)
     refusals = [rule.sentence for rule in (*COMMON_RULES, *definition.rules) if not rule.holds(op)]
     for tensor in map(op.tensor, op.positions):

@@ -25,7 +25,7 @@ _ACTIVATION_TYPES = ("INT8", "UINT8", "INT16")
 _CLAMPS = {getattr(schema.ActivationFunctionType, name): name for name in ("RELU", "RELU6", "RELU_N1_TO_1")}
 _DENSE_ONLY = {getattr(schema.ActivationFunctionType, name): name for name in ("TANH", "SIGN_BIT")}
 # These only pass values on, to a place that expects the same type.
-_PASSING = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+_PASSING = ("WHILE", "IF", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
 
 def has_float_form(subgraph: Subgraph, operator: Operator) -> bool:

@@ -32,6 +32,9 @@ _ENUMS = {
     "mode": schema.MirrorPadMode,
     "weights_format": schema.FullyConnectedOptionsWeightsFormat,
     "kernel_type": schema.LSTMKernelType,
+    "reduce_function": schema.ReduceWindowFunction,
+    "combiner": schema.CombinerType,
+    "algorithm": schema.RngAlgorithm,
     "type": schema.TensorType,
 }
 _ONE_BY_DEFAULT = ("strideW", "strideH", "strideD", "depthMultiplier")

@@ -9,7 +9,9 @@ from tflgpu_core.tflite.checks import check_index
 from tflgpu_core.tflite.model import Model, Operator, Subgraph
 from tflgpu_core.tflite.references import Referent, references
 
-# For each op that can be lowered, what its subgraphs are to it, and the options that hold their indices.
+BRANCHING = ("IF", "STABLEHLO_CASE")  # The first input chooses a subgraph, which gets the others.
+COMBINING = ("STABLEHLO_REDUCE_WINDOW", "STABLEHLO_SCATTER")  # Their subgraph only names a function.
+# What an op's subgraphs are to it, and the options that hold their indices.
 _CALLEES = {
     "CALL_ONCE": {"initialiser": "initSubgraphIndex"},
     "IF": {"first branch": "thenSubgraphIndex", "second branch": "elseSubgraphIndex"},
@@ -22,9 +24,9 @@ def callees(model: Model, operator: Operator) -> dict[str, Subgraph]:
     """By role, in the order of the table above. Any other op names its roles itself."""
     roles = {} if operator.is_custom else _CALLEES.get(operator.name, {})
     indices = {role: getattr(operator.options, field, None) for role, field in roles.items()} or {
-        f"{field.partition('Subgraph')[0]} {index}": index
-        for field, index in references(operator.options, Referent.SUBGRAPH)
-        if index  # A StableHLO op that has no body leaves the field at 0.
+        f"{field.partition('Subgraph')[0]} {position}": index
+        for position, (field, index) in enumerate(references(operator.options, Referent.SUBGRAPH))
+        if index or operator.name in BRANCHING  # A StableHLO op that has no body leaves the field at 0.
     }
     found = {}
     for role, index in indices.items():

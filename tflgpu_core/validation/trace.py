@@ -19,7 +19,7 @@ from tflgpu_core.tflite.model import Operator, Subgraph
 from tflgpu_core.validation.reference import Reference, edit_for_reference
 from tflgpu_kernels.primitives.formula import NDArray
 
-CALLERS = ("WHILE", "IF", "STABLEHLO_COMPOSITE")
+CALLERS = ("WHILE", "IF", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE")
 # Loops are sampled at these iterations and at the last, and followed no further than the limit.
 _ITERATIONS, _MOST_ITERATIONS = (0, 1, 7), 256
 
@@ -104,6 +104,9 @@ class _Tracer:
             if operator.name == "IF":
                 taken, *arguments = arguments
                 callee = subgraphs[options.thenSubgraphIndex if taken.all() else options.elseSubgraphIndex]
+            elif operator.name == "STABLEHLO_CASE":
+                (taken, *arguments), branches = arguments, options.branchSubgraphIndices
+                callee = subgraphs[branches[taken.item() if 0 <= taken.item() < len(branches) else -1]]
             else:
                 callee = subgraphs[options.decompositionSubgraphIndex]
             yield callee, None, self.run(callee, arguments)

@@ -20,6 +20,7 @@ _STORAGE = {
     "int32": "int",
     "uint32": "uint",
     "int64": "long",
+    "uint64": "long",  # Such values are only moved, or cast from and to int64.
     "complex64": "long",  # Such values are only moved, or taken apart by their bits.
 }
 
