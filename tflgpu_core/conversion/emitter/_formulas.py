@@ -37,6 +37,11 @@ def emit_map(formula: Map, operands: Sequence[Number]) -> Number:
     return tuple(expand(limb, formula.shape) for limb in values[-1])
 
 
+def apply_function(name: str, dtype: DType, *args: Number) -> Number:
+    """One of the IR's functions whose result has the type of its arguments."""
+    return _apply(Step(name, dtype), dtype, list(args))
+
+
 def _leaf(step: Step, shape: Shape, operands: Sequence[Number]) -> Number:
     view = step.view
     assert view is not None

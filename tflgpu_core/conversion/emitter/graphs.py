@@ -11,6 +11,7 @@ import numpy as np
 from tflgpu_core.conversion.emitter import integers
 from tflgpu_core.conversion.emitter._formulas import emit_map
 from tflgpu_core.conversion.emitter._products import Origin, Products
+from tflgpu_core.conversion.emitter._scatters import emit_scatter
 from tflgpu_core.conversion.emitter.elementwise import add, binary, clamp, mul, select, sub
 from tflgpu_core.conversion.emitter.integers import Number, number
 from tflgpu_core.conversion.emitter.movement import concat, cut, expand, gather, pad, transpose
@@ -32,6 +33,7 @@ from tflgpu_kernels.primitives.kinds import (
     Reduce,
     Resample,
     Scan,
+    Scatter,
     Softmax,
 )
 
@@ -43,6 +45,7 @@ class Emitter:
 
     def __init__(self, writer: Writer, builder: Builder) -> None:
         self._writer, self._builder, self._products = writer, builder, Products()
+        builder.for_converter = True
         self._values: _Values = {}
         self.placeholders: dict[Value, Callable[[], Number]] = {}  # Each is asked for when it is first read.
         self.origins: dict[Value, tuple[Quantization, object]] = {}  # The fields of `Origin`, for weights.
@@ -79,8 +82,10 @@ class Emitter:
             case Concat(), _:
                 parts = [shaped(x, (op.rows, width)) for x, width in zip(operands, op.widths, strict=True)]
                 result = _joined(parts, 1)
-            case Gather(), [x, indices]:
-                result = self._gather(op, x, indices)
+            case Gather(), [x, picks]:
+                result = self._gather(op, x, picks)
+            case Scatter(), [x, [indices], updates]:
+                result = emit_scatter(op, x, indices, updates, dtype, self._products)
             case Reduce(), [x]:
                 result = reduce_number(op.combiner, shaped(x, (op.outer, op.extent, op.inner)), 1, dtype)
                 result = tuple(expand(limb, (op.outer, 1, op.inner)) for limb in result)
