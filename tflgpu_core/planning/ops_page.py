@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable
 
 from tflgpu_core.ops.classic.table import COMMON_CHECKS, COMMON_NEEDS, STOCK_OPS
+from tflgpu_core.ops.cpu_only import CPU_ONLY
 from tflgpu_core.ops.registry import DEFINITIONS
 from tflgpu_core.ops.rules import COMMON_RULES, Rule
-from tflgpu_core.tflite.reader import OP_NAMES
 
 _PAGE = """\
 # Supported ops
@@ -47,13 +47,14 @@ You can [add your own](custom-ops.md).
 
 ## Builtin ops that stay on the CPU
 
-{missing}
+| Ops | Reason |
+| --- | --- |
+{cpu_only}
 """
 
 
 def format_page() -> str:
     ours, stock = ({name for is_custom, name in table if not is_custom} for table in (DEFINITIONS, STOCK_OPS))
-    missing = sorted(set(OP_NAMES.values()) - ours - {"CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"})
     return _PAGE.format(
         full=len(ours),
         stock=len(stock),
@@ -62,8 +63,12 @@ def format_page() -> str:
         classic_common="\n".join(_lines(COMMON_CHECKS, "- ") + _lines(COMMON_NEEDS, "- *build:* ")),
         builtin=_table(custom=False),
         custom=_table(custom=True),
-        missing=", ".join(f"`{name}`" for name in missing),
+        cpu_only="\n".join(f"| {_quoted(names)} | {reason} |" for reason, names in CPU_ONLY.items()),
     )
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _lines(rules: Iterable[Rule], prefix: str = "") -> list[str]:
