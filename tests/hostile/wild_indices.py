@@ -36,7 +36,7 @@ def build():
             m.op("GATHER_ND", x, m.input((3, 2), dtype)),
             m.op("SLICE", x, pair, np.array([2, 2], dtype)),
             m.op("DYNAMIC_UPDATE_SLICE", x, m.input((2, 2)), pair),
-            m.op("DYNAMIC_UPDATE_SLICE", m.op("ABS", m.input((8, 5))), m.input((2, 5)), pair),
+            m.op("DYNAMIC_UPDATE_SLICE", m.op("SQUARE", m.input((8, 5))), m.input((2, 5)), pair),
             m.op("SPARSE_TO_DENSE", m.input((3, 2), dtype), [3, 5], m.input((3,)), 0.0, dtype="float32"),
             m.op("REVERSE_SEQUENCE", x, m.input((3,), dtype), seq_dim=1),
             m.op("ONE_HOT", pair, 4, 1.0, 0.0, axis=-1, dtype="float32"),
