@@ -54,9 +54,10 @@ def require_addressable(elements: int) -> None:
 
 
 class Builder:
-    def __init__(self, budget: Budget | None = None, *, packs_weights: bool = True) -> None:
+    def __init__(self, budget: Budget | None = None, *, for_converter: bool = False) -> None:
         self.budget = budget or Budget()
-        self.packs_weights = packs_weights  # Only our own kernels can unpack them.
+        # Its graphs then become TFLite ops, which do not sort, unpack weights or update in place.
+        self.for_converter = for_converter
         self.source = -1  # The op being lowered.
         self._nodes: list[Node | Loop] = []
         self._positions: dict[Value, int] = {}

@@ -219,6 +219,8 @@ def _scan(op: Scan, x: NDArray) -> NDArray:
 def _scatter(op: Scatter, x: NDArray, indices: NDArray, updates: NDArray) -> NDArray:
     result, taken = x.reshape(op.shape).copy(), np.flatnonzero((indices >= 0) & (indices < op.extent))
     updates = updates.reshape(op.outer, op.count, op.inner)
+    if op.combiner in ("max", "min") and x.dtype.kind == "f":  # They pass over an update that is NaN.
+        updates = np.where(np.isnan(updates), neutral_element(op.combiner, x.dtype), updates)
     if op.combiner:
         _COMBINERS[op.combiner].at(result.swapaxes(0, 1), indices[taken], updates.swapaxes(0, 1)[taken])
     else:

@@ -54,7 +54,7 @@ def packable(op: Op, position: int) -> Weights | None:
         and tensor.type == "FLOAT32"
     ):
         tensor = scope.subgraph.tensors[writer.inputs[0]]
-    if not op.builder.packs_weights or tensor.raw is None or len(tensor.shape) < 2 or not tensor.size:
+    if op.builder.for_converter or tensor.raw is None or len(tensor.shape) < 2 or not tensor.size:
         return None
     if blocks := blocks_of(scope.subgraph, tensor):
         return Weights(tensor, blocks)

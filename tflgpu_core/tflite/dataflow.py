@@ -20,7 +20,7 @@ RECURRENT = _ops(
 _DECISIONS = _ops(
     "ARG_MAX ARG_MIN TOPK_V2 NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 FLOOR CEIL ROUND SIGN FLOOR_DIV "
     "FLOOR_MOD EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL TFLite_Detection_PostProcess "
-    "MaxPoolingWithArgmax2D TransformTensorBilinear"
+    "MaxPoolingWithArgmax2D TransformTensorBilinear BUCKETIZE"
 )
 
 

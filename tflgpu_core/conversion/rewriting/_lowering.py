@@ -57,7 +57,7 @@ class Lowering:
 
     def __init__(self, plan: Plan, writer: Writer, tensors: Tensors) -> None:
         self._plan, self._tensors = plan, tensors
-        self._builder = Builder(plan.model.new_budget(), packs_weights=False)
+        self._builder = Builder(plan.model.new_budget(), for_converter=True)
         self._variables = Variables(self._builder)
         self._variables.initialisers = set(plan.scope.variables.initialisers)
         self._scope = Scope(plan.model, plan.subgraph, self._builder, self._variables)
