@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from engines import FP16, FP32, transform_wholly
 from judging import judge
+from tester import assert_close
 from tflgpu_core import compile_model
 from tflgpu_core.inputs.steps import make_inputs
+from tflgpu_core.options import PlanOptions
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_core.tflite.reader import read_model
@@ -37,8 +40,27 @@ def in_child():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", EXPORTED)
-def test_an_exported_model_passes(name, precision, schedule, device, in_child):
+def test_an_exported_model_is_on_the_device_and_passes(name, precision, schedule, device, in_child):
+    transform_wholly(EXPORTED[name])
     verdict = in_child(judge, EXPORTED[name], device, precision=precision, schedule=schedule)
+    assert verdict.status == "passed", verdict.message
+
+
+@needs_faults
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nms_then_gather",
+        "rfft_magnitude_to_mel",
+        "scatter_nd_update",
+        "float16_activations",
+        "blockwise_int4_dense",
+        "blockwise_embedding",
+    ],
+)
+def test_a_model_with_rare_ops_is_on_the_device_and_passes(name, schedule, device, in_child):
+    transform_wholly(FAULTS[name])
+    verdict = in_child(judge, FAULTS[name], device, schedule=schedule)
     assert verdict.status == "passed", verdict.message
 
 
@@ -88,7 +110,6 @@ def outputs_of(path, device, engine=None):
     ("name", "engine", "tolerance"),
     [
         ("divided_index_gather_nd", FP32[1], 0),
-        ("blockwise_int4_dense", None, 1e-6),
         ("blockwise_embedding", None, 1e-6),
         ("select_odd_row_length", FP16[0], 4e-3),
     ],
@@ -104,3 +125,24 @@ def test_small_angles_beside_a_large_one(device):
     x = np.resize(np.float32([1.7e9, 1e-30, 1e-6, 1e-4, 0.3]), plan.input_shapes[0])
     results = compile_model(FAULTS["sin_cos"], device=device.index).run([x])
     np.testing.assert_allclose(results, CpuRunner(FAULTS["sin_cos"], "builtin_ref", 1).run([x]), atol=1e-6)
+
+
+@needs_faults
+@pytest.mark.parametrize("name", ["two_signatures_share_variable", "toy_llm_kv_cache_two_signatures_f32"])
+def test_a_prefill_and_20_steps_of_decoding_agree_with_litert(name, device, schedule):
+    """Caches that are inputs and outputs go from each call to the next."""
+    path = FAULTS.get(name) or Path(ZOO) / "models" / f"{name}.tflite"
+    model = read_model(path)
+    prefill, decode = model.signatures
+    sides = [(compile_model(path, device=device.index, schedule=schedule), {}), (Interpreter(str(path)), {})]
+    for step, key in enumerate([prefill, *[decode] * 20]):
+        plan = make_plan(model, PlanOptions(signature=key))
+        drawn = dict(zip(plan.subgraph.inputs, make_inputs(plan, step), strict=True))
+        inputs, results = {name: drawn[index] for name, index in model.signatures[key].inputs.items()}, []
+        for side, caches in sides:
+            results.append(side.get_signature_runner(key)(**inputs | caches))
+            caches |= {name: array for name, array in results[-1].items() if name in inputs}
+        ours, theirs = results
+        assert ours.keys() == theirs.keys()
+        for output, expected in theirs.items():
+            assert_close(ours[output], expected, tolerance=1e-4)

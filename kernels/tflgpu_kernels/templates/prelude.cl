@@ -39,6 +39,12 @@ UNALIGNED_ALL(short) UNALIGNED_ALL(ushort) UNALIGNED_ALL(char) UNALIGNED_ALL(uch
 #define ATAN2 atan2
 #endif
 
+#if {{ is_cpu | int }} && defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))
+#define PREFETCH(p) __builtin_prefetch((const void *)(size_t)(p))
+#else
+#define PREFETCH(p)
+#endif
+
 {% for n in half_roundings %}
 {% set F, I = ("float%d" % n, "int%d" % n) if n > 1 else ("float", "int") %}
 // Adding 2^13 times the number's power of two pushes out the bits that a half lacks.

@@ -1,5 +1,5 @@
 {# What the gpu templates of a product share. They see it as [pixels, depth] × [depth, filters]. #}
-{% from "packed.cl" import column_start, steps with context %}
+{% from "packed.cl" import column_start with context %}
 
 {% macro locate_work_group(op, groups_across, groups_down) %}
   const uint work_group = get_group_id(0);
@@ -28,7 +28,8 @@
 {% if packing %}
 {% set word = load("weights", "first_weight + (uint)(%s) / %d * %d" % (k, packing.per_word, panel)) %}
 {% set block = "first_block + (uint)(%s) / %d * %d" % (k, packing.block, panel) %}
-({{ steps(word, "(int)((uint)(%s) %% %d) + %d" % (k, packing.per_word, offset), packing.bits) }}
+{% set place, low = "(int)((uint)(%s) %% %d + %d)" % (k, packing.per_word, offset), 32 - packing.bits %}
+({{ convert("%s << (%d - %s * %d) >> %d" % (word, low, place, packing.bits, low), "int", "float", lanes) }}
 {{- " - " + load_factor("zero_points", block) if packing.has_zero_points }}) * {{ load("scales", block) }}
 {%- else %}
 {{ load_factor("weights", "first_weight + (%s + %d) * %d" % (k, offset, op.groups * op.filters)) }}
