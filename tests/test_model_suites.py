@@ -28,6 +28,7 @@ def models_in(folder):
 
 
 EXPORTED, CASES, FAULTS = map(models_in, ("exported", "cases", "faults"))
+CACHES = {"cache_0": "output_1_0", "cache_1": "output_1_1"}
 needs_faults = pytest.mark.skipif(not FAULTS, reason="there is no folder of faults")
 
 
@@ -141,7 +142,7 @@ def test_a_prefill_and_20_steps_of_decoding_agree_with_litert(name, device, sche
         inputs, results = {name: drawn[index] for name, index in model.signatures[key].inputs.items()}, []
         for side, caches in sides:
             results.append(side.get_signature_runner(key)(**inputs | caches))
-            caches |= {name: array for name, array in results[-1].items() if name in inputs}
+            caches |= {name: results[-1][output] for name, output in CACHES.items() if name in inputs}
         ours, theirs = results
         assert ours.keys() == theirs.keys()
         for output, expected in theirs.items():

@@ -96,7 +96,5 @@ def test_feed_forward_models_are_wholly_on_the_device():
     assert partly_on_the_cpu(runnable_models([False])) == ["op_dynamic_shapes_f32"]
 
 
-def test_at_least_18_recurrent_models_are_wholly_on_the_device():
-    names = runnable_models([True])
-    partial = partly_on_the_cpu(names)
-    assert len(names) - len(partial) >= 18, partial
+def test_recurrent_models_are_wholly_on_the_device():
+    assert partly_on_the_cpu(runnable_models([True])) == []

@@ -50,13 +50,12 @@ class Tiny(ModelBuilder):
     def half(self, *shape):
         return self("DEQUANTIZE", self.random(shape, "float16"), **FLOAT)
 
-    def blockwise(self, *shape):
-        table, scales = self.random(shape, "int4"), self.random((shape[0], 1), "float16", low=0.01, high=0.1)
-        self.table.tensors[table.index].quantization = schema.QuantizationParametersT(
-            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
-            details=schema.BlockwiseQuantizationT(scales.index, -1, shape[1]),
+    def in_blocks(self, rows, block):
+        steps, scales = (
+            self.rng.integers(-7, 8, (rows, 32)),
+            self.random((rows, 1), "float16", low=0.01, high=0.1),
         )
-        return table
+        return self.blockwise(steps, "int4", block, scales)
 
     def arg_max(self, x, axis):
         return self("ARG_MAX", x, axis, output_type="int32", **INT32)
@@ -194,7 +193,7 @@ FAILURES = {
     "xnnpack_only_weights": lambda m, bad: m(
         "CONV_2D", m.x(1, 4, 4, 8), m.weights(8, 3, 3, 4, scales=1 if bad else 8), m.c(8)
     ),
-    "blockwise_table": lambda m, bad: m.lookup(m.blockwise(4, 32) if bad else m.c(4, 32), shape=(3, 32)),
+    "blockwise_table": lambda m, bad: m.lookup(m.in_blocks(4, 32) if bad else m.c(4, 32), shape=(3, 32)),
     "composite_crash": _or(
         lambda m: attention(m, *(m.x(1, 4, 2, 8) for _ in range(3))),
         lambda m: m("SOFTMAX", m("BATCH_MATMUL", m.x(1, 2, 4, 8), m.x(1, 2, 4, 8), adj_y=True), beta=1.0),
@@ -259,6 +258,12 @@ REFUSALS = {
     "constant_first_input": lambda m, bad: m("BATCH_MATMUL", m.operand(bad, 3, 4), m.x(4, 5)),
     "runtime_weights_and_bias": lambda m, bad: m(
         "CONV_2D", m.x(1, 4, 4, 4), m.x(4, 3, 3, 4), m.operand(not bad, 4)
+    ),
+    "shaped_blocks_bias": lambda m, bad: m(
+        "FULLY_CONNECTED", m.x(2, 32), m.in_blocks(4, (1, 32)), m.c(4) if bad else None
+    ),
+    "shaped_blocks_table": lambda m, bad: m.lookup(
+        m.in_blocks(4, (1, 32)) if bad else m.c(4, 32), shape=(3, 32)
     ),
     "transposed_runtime_bias": lambda m, bad: m(
         "TRANSPOSE_CONV", [1, 2, 2, 4], m.c(4, 1, 1, 4), m.x(1, 2, 2, 4), m.operand(not bad, 4), **FLOAT

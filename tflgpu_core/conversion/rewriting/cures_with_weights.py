@@ -73,7 +73,7 @@ def dense_as_convolution(site: Site) -> list[Term]:
 
 @cure(
     "followed by an ADD of its bias",
-    "dense_runtime_weights_bias runtime_bias runtime_weights_and_bias",
+    "dense_runtime_weights_bias runtime_bias runtime_weights_and_bias shaped_blocks_bias",
     "FULLY_CONNECTED",
     lambda node: node.output.type == "FLOAT32" and not node[0].is_constant and node.activation < 4,
 )
@@ -143,7 +143,7 @@ def _has_quantized_table(node: Node) -> bool:
 
 @cure(
     "given a flat table with a scale for each row",
-    "blockwise_table lookup_single_scale quantized_table_rank table_rank tensor_type",
+    "blockwise_table shaped_blocks_table lookup_single_scale quantized_table_rank table_rank tensor_type",
     "EMBEDDING_LOOKUP",
     _has_quantized_table,
 )

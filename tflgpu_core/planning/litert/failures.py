@@ -7,6 +7,7 @@ from tflgpu_core.planning.litert.kernels import BINARY, CONVOLUTIONS, PADS, REDU
 from tflgpu_core.planning.litert.node import Node
 from tflgpu_core.planning.litert.rule import ANY_OP, FOLD, RANK_4, Table
 from tflgpu_core.rewrites.expansions import EXPANDED_OPS
+from tflgpu_core.tflite.blockwise import has_shape
 
 LOAD_FAILURES = Table()  # Wherever the op would run.
 BUILD_FAILURES = Table()  # Only if the op is handed to the accelerator.
@@ -157,11 +158,11 @@ def table_rank(node: Node) -> bool:
 
 @LOAD_FAILURES.rule(
     "EMBEDDING_LOOKUP",
-    "the accelerator crashes on a table that is quantised by blocks",
+    "the accelerator crashes on a table that is quantised by blocks of a given size",
     "give each row one scale",
 )
 def blockwise_table(node: Node) -> bool:
-    return node[1].tensor.details is not None
+    return node[1].tensor.details is not None and not has_shape(node[1].tensor)
 
 
 @rule("TOPK_V2", "the accelerator crashes on fewer than 4 values", "PADV2 the axis with the lowest float")

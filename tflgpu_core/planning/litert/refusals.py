@@ -19,6 +19,7 @@ from tflgpu_core.planning.litert.kernels import (
 )
 from tflgpu_core.planning.litert.node import Node
 from tflgpu_core.planning.litert.rule import ANY_OP, FOLD, RANK_4, Table
+from tflgpu_core.tflite.blockwise import has_shape
 
 REFUSALS = Table()
 rule = REFUSALS.rule
@@ -177,6 +178,16 @@ def matmul_broadcast(node: Node) -> bool:
 @rule("FULLY_CONNECTED", "its weights are uint8", "requantise them to int8")
 def uint8_dense(node: Node) -> bool:
     return node[1].type == "UINT8"
+
+
+@rule("FULLY_CONNECTED", "it has a bias, and weights in blocks of a given shape", "add the bias with an ADD")
+def shaped_blocks_bias(node: Node) -> bool:
+    return node.has(2) and has_shape(node[1].tensor)
+
+
+@rule("EMBEDDING_LOOKUP", "its table is quantised by blocks of a given shape", "give each row one scale")
+def shaped_blocks_table(node: Node) -> bool:
+    return has_shape(node[1].tensor)
 
 
 @rule("EMBEDDING_LOOKUP", "its quantised table has rank 3", "flatten its rows, and RESHAPE the result")
