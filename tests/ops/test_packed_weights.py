@@ -1,6 +1,7 @@
 """Weights that stay packed on the device. LiteRT rounds their ops' inputs, so NumPy is the reference."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -67,11 +68,7 @@ def dense(rows, weights, dequantized=False):
     bias = np.linspace(-1, 1, units, dtype=np.float32)
 
     def build(m):
-        w = (
-            m.op("DEQUANTIZE", weights(m), dtype="float32", shape=weights.shape)
-            if dequantized
-            else weights(m)
-        )
+        w = dequantize(m, weights(m)) if dequantized else weights(m)
         return m.op("FULLY_CONNECTED", m.input((rows, depth)), w, bias, shape=(rows, units))
 
     return Case(build, expected=lambda x: [np.float32(x @ weights.real.T + bias)])
@@ -81,6 +78,18 @@ def matmul(shape, weights, adjoint=False):
     return Case(
         lambda m: m.op("BATCH_MATMUL", m.input(shape), weights(m), adj_y=adjoint),
         expected=lambda x: [np.float32(x @ (weights.real.swapaxes(-1, -2) if adjoint else weights.real))],
+    )
+
+
+def dequantize(m, weights):
+    return m.op("DEQUANTIZE", weights, dtype="float32", shape=weights.shape)
+
+
+def gather(weights, shape=(2, 3)):
+    return Case(
+        lambda m: m.op("GATHER", dequantize(m, weights(m)), m.input(shape, "int64")),
+        inputs=lambda rng: [np.asarray(rng.integers(0, weights.shape[0], shape))],
+        expected=lambda picks: [np.float32(weights.real[picks])],
     )
 
 
@@ -100,6 +109,7 @@ test_on_the_device = table_test(
         "int4 by channel": dense(7, ByChannel((16, 37), "int4")),
         "batched": matmul((3, 2, 5, 32), Blockwise((2, 32, 16), (1, 16, 1))),
         "lookup": lookup(Blockwise((19, 64), 32, zero_points="int32")),
+        "gather, blocks across the rows": gather(Blockwise((40, 9), (16, 1), zero_points="int8")),
     }
 )
 
@@ -114,6 +124,7 @@ NEWER = {
     "blocks that are cut short": Blockwise((7, 40), (2, 16), zero_points="int8"),
     "cut short across the rows": Blockwise((21, 5), (16, 2), "uint4"),
     "one scale for all rows": Blockwise((6, 32), (1, 8), table=(1, 4)),
+    "tiny blocks that share a scale": Blockwise((6, 32), (1, 1), zero_points="int8", table=(6, 1)),
     "one block to a row": Blockwise((6, 32), (1, 64)),
 }
 
@@ -122,6 +133,14 @@ test_forms = host_test(
         **{f"dense, {name}": dense(3, weights) for name, weights in NEWER.items()},
         **{f"lookup, {name}": lookup(weights) for name, weights in NEWER.items()},
         **{f"matmul, {name}": matmul((2, 3, weights.shape[0]), weights) for name, weights in NEWER.items()},
+        **{f"gather, {name}": gather(weights) for name, weights in NEWER.items()},
+        "gather, one index": gather(ByChannel((10, 21), "int8"), ()),
+        "gather, a scale for each column": gather(ByChannel((10, 21), "int8", 1)),
+        "lookup to bfloat16": Case(
+            lambda m: m.op("EMBEDDING_LOOKUP", m.input((2,), "int32"), SHORT(m), dtype="bfloat16"),
+            inputs=lambda _: [np.int32([6, 1])],
+            expected=lambda picks: [np.float32(np.float32(SHORT.real[picks]).astype("bfloat16"))],
+        ),
         "dense behind a DEQUANTIZE": dense(3, NEWER["squares"], dequantized=True),
         "dense, int8 by channel": dense(3, ByChannel((10, 21), "int8")),
         "dense, int2 with one scale": dense(3, ByChannel((10, 21), "int2", None)),
@@ -147,6 +166,9 @@ test_refusals = refusal_test(
             m.input((1, 32)),
             m.blockwise(np.ones((4, 32)), "int4", 32, m.input((4, 1), "float16")),
             None,
+        ),
+        "the table must have": lambda m: m.op(
+            "EMBEDDING_LOOKUP", m.input((2,), "int32"), Blockwise((4, 32), 32, "int8")(m), dtype="int8"
         ),
         "for the constant weights of": lambda m: m.op("NEG", Blockwise((4, 32), 32, "int8")(m)),
         "quantisation must be": lambda m: m.op(
@@ -179,6 +201,25 @@ def test_weights_take_as_little_room_as_in_the_file(device):
         x = m.op("FULLY_CONNECTED", x, m.op("DEQUANTIZE", weights, dtype="float32", shape=(256, 256)), None)
     content = m.build(m.op("FULLY_CONNECTED", x, table, None))
     assert compile_model(content, device=device.index)._executable.info.constant_bytes < 1.02 * len(content)
+
+
+@pytest.mark.parametrize(
+    ("cases", "weights", "growth"),
+    [
+        ([partial(dense, 1)], Blockwise((128, 256), (1, 1), table=(128, 1)), 1),
+        ([gather], Blockwise((128, 256), 32), 1),
+        ([gather], ByChannel((128, 256), "int8"), 1),
+        ([lookup, partial(dense, 1)], ByChannel((128, 256), "int8"), 1),
+        ([lookup], Blockwise((128, 4, 64), 32), 2),
+        ([lookup], Blockwise((128, 256), (32, 1)), 2),
+    ],
+    ids=["broadcast scales", "gather", "int8 gather", "tied int8", "matrices", "blocks across the rows"],
+)
+def test_no_table_becomes_floats(cases, weights, growth, device):
+    m, alone = ModelBuilder(), single(cases[0](weights))
+    content = m.build(*(case(weights).build(m) for case in cases))
+    held = compile_model(content, device=device.index)._executable.info.constant_bytes
+    assert held < 1.1 * growth * len(alone)
 
 
 def test_packed_weights_in_a_loop(device, schedule):

@@ -27,7 +27,10 @@ def gather(op: Op) -> Expr:
         raise InvalidModelError(f"indices of shape {list(picks.shape)} lack {options.batchDims} batch axes")
     batch_axes = options.batchDims + picks.rank * (options.batchDims < 0)
     axis = resolve_axis(options.axis, x.rank)
-    result = op.builder.gather(x, picks, axis, batch_axes)
+    if not (axis or batch_axes) and is_float(op.output()) and (weights := _packed.packable(op, 0)):
+        result = _packed.lookup(op, weights, picks)
+    else:
+        result = op.builder.gather(x, picks, axis, batch_axes)
     _check_indices(op, picks, x.shape[axis])
     return result
 
@@ -63,7 +66,9 @@ def gather_nd(op: Op) -> Expr:
 def readable_table(op: Op) -> bool:
     """LiteRT refuses other quantisation, and takes the bytes of any other table, float16 too, for int8."""
     table, grid = op.tensor(1), op.tensor(1).quantization
-    if table.type == op.output().type or table.details:
+    if table.details:
+        return is_float(op.output())
+    if table.type == op.output().type:
         return True
     return (
         grid is not None
@@ -83,8 +88,8 @@ def embedding_lookup(op: Op) -> Expr:
         )
     _check_indices(op, picks, shape[0])
     is_real = is_float(op.output())
-    if is_real and len(shape) == 2 and (weights := _packed.packable(op, 1)) and weights.has_rows:
-        return _packed.lookup(builder, weights, picks)
+    if is_real and (weights := _packed.packable(op, 1)):
+        return _packed.lookup(op, weights, picks)
     rows = builder.gather(op.input(1) if op.tensor(1).details else op.stored(1), picks, axis=0)
     if grid is None or not is_real:
         return rows

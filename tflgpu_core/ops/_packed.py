@@ -9,6 +9,7 @@ import numpy as np
 
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, call
+from tflgpu_core.ops._quantization import dequantize_blocks
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.rules import is_float
 from tflgpu_core.tflite.blockwise import WEIGHT_BITS, Blocks, blocks_of, spread
@@ -59,7 +60,7 @@ def packable(op: Op, position: int) -> Weights | None:
     if blocks := blocks_of(scope.subgraph, tensor):
         return Weights(tensor, blocks)
     grid = tensor.quantization
-    if grid is None or not (tensor.type in PACKED_BITS or (tensor.type == "INT8" and is_float(op.tensor(0)))):
+    if grid is None or not (tensor.type in PACKED_BITS or (tensor.type == "INT8" and is_float(op.output()))):
         return None
     axis = grid.axis if grid.scale.size > 1 else None
     block = tuple(1 if each == axis else extent for each, extent in enumerate(tensor.shape))
@@ -76,10 +77,19 @@ def matmul(builder: Builder, x: Array, weights: Weights) -> Array:
     )
 
 
-def lookup(builder: Builder, weights: Weights, picks: Array) -> Array:
-    """Rows of one matrix. Only those become floats."""
-    packed, count = _pack(builder, weights), picks.size
-    op, row = packed.primitive, picks.reshape(count, 1).cast(INT32)
+def lookup(op: Op, weights: Weights, picks: Array) -> Array:
+    """A gather along the first axis. Only what it picks becomes floats."""
+    builder, rows = op.builder, op.builder.compute(picks.cast(INT32)).reshape(picks.size)
+    if len(weights.shape) == 2 and weights.has_rows:
+        real = _rows_of_panels(builder, weights, rows)
+    else:
+        real = dequantize_blocks(builder, op.scope.stored(weights.tensor.index), weights.blocks, rows)
+    return real.reshape(*picks.shape, *weights.shape[1:])
+
+
+def _rows_of_panels(builder: Builder, weights: Weights, rows: Array) -> Array:
+    packed, count = _pack(builder, weights), rows.size
+    op, row = packed.primitive, rows.reshape(count, 1)
 
     def entries(operand: Array, each: int) -> Array:
         first = call("shift_right", row, PANEL.bit_length() - 1) * (each * PANEL) + call(

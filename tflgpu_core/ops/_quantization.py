@@ -24,18 +24,21 @@ def dequantize(builder: Builder, stored: Expr, quantization: Quantization) -> Ex
     return (stored.cast(FLOAT32) - zero_point) * scale
 
 
-def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks) -> Array:
-    """Each axis is split in two, so that the tables broadcast."""
-    counts = tuple(map(ceil_div, stored.shape, blocks.shape))
-    whole = [count * size for count, size in zip(counts, blocks.shape, strict=True)]
+def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks, rows: Array | None = None) -> Array:
+    """All of it, or the `rows` that a vector of int32 picks."""
+    block, tables = blocks.shape, [builder.constant(each, FLOAT32) for each in (blocks.scales, blocks.zero_points)]
+    if rows is not None:
+        bands = builder.compute(rows / block[0])
+        tables = [builder.gather(table, bands, 0) if table.shape[0] > 1 else table for table in tables]
+        stored, block = builder.gather(stored, rows, 0), (1, *block[1:])
+    counts = tuple(map(ceil_div, stored.shape, block))
+    whole = [count * size for count, size in zip(counts, block, strict=True)]
     padded = builder.pad(
         stored, [(0, wide - extent) for wide, extent in zip(whole, stored.shape, strict=True)]
     )
-    steps = padded.reshape(*itertools.chain(*zip(counts, blocks.shape, strict=True)))
-    scales, zero_points = (
-        builder.constant(np.expand_dims(table, tuple(range(1, steps.rank, 2))), FLOAT32)
-        for table in (blocks.scales, blocks.zero_points)
-    )
+    # Each axis is split in two, so that the tables broadcast.
+    steps = padded.reshape(*itertools.chain(*zip(counts, block, strict=True)))
+    scales, zero_points = (table.reshape(*(n for count in table.shape for n in (count, 1))) for table in tables)
     real = builder.compute((steps.cast(FLOAT32) - zero_points) * scales).reshape(*whole)
     return builder.slice(real, list(map(range, stored.shape)))
 

@@ -32,7 +32,7 @@ def is_float(tensor: Tensor) -> bool:
 
 
 def is_real(tensor: Tensor) -> bool:
-    return is_float(tensor) or tensor.quantization is not None
+    return is_float(tensor) or tensor.quantization is not None or tensor.details is not None
 
 
 @rule("the result must be a float or quantised")

@@ -60,7 +60,10 @@ def blocks_of(subgraph: Subgraph, tensor: Tensor) -> Blocks | None:
         ):
             return None
     scales, zero_points = (*tables, np.zeros([1] * len(shape), np.int8))[:2]
-    return Blocks(tuple(map(min, block, shape)), scales, zero_points)
+    # Neighbours that share an entry of both tables are one block.
+    entries = np.broadcast_shapes(scales.shape, zero_points.shape)
+    block = tuple(size if count > 1 else whole for size, count, whole in zip(block, entries, shape, strict=True))
+    return Blocks(block, scales, zero_points)
 
 
 def has_shape(tensor: Tensor) -> bool:

@@ -66,7 +66,8 @@ class Executable:
             for runner in self._runners
         }
         self._family: weakref.WeakSet[Executable] = sibling._family if sibling else weakref.WeakSet()
-        self._family.add(self)
+        with self._lock:  # A reset may be going through the family.
+            self._family.add(self)
         self._constant_outputs = {
             index: plan.scope.builder.static_data(plan.scope.stored(index))
             for index in plan.subgraph.outputs
