@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from adapter import adapter_or_skip
 from judging import case_of, judge
@@ -125,6 +125,7 @@ def test_a_variable_that_changed_its_shape_is_not_read_as_the_old_one(device):
     assign(grow, handle(grow, "v"), x := grow.input((3,)))
     grow.finish(grow.op("NEG", x), signature="grow")
     model = compile_model(m.build(), device=device.index)
+    model.get_signature_runner("read")()
     model.get_signature_runner("grow")(in0=np.float32([1, 2, 3]))
     with pytest.raises(OperandError, match=r"'v' holds float32\[3\], but is read as float32\[2\]"):
         model.get_signature_runner("read")()
@@ -146,21 +147,67 @@ def test_a_wrong_call_names_its_fault(key, inputs, message, device):
         compile_model(store_and_fetch(), device=device.index).get_signature_runner(key)(**inputs)
 
 
-@pytest.mark.parametrize(("signature", "other"), [("prefill", "decode"), ("decode", "prefill")])
+def exchange(initialising, using, last="NEG"):
+    """Those of the signatures `a` and `b` that use the variable read it, and then store their input."""
+    m = ModelBuilder()
+    other, initialiser = m.subgraph(), m.subgraph()
+    assign(initialiser, handle(initialiser, "v"), initialiser.random((8, 16)))
+    initialiser.finish()
+    for graph, name in ((m, "a"), (other, "b")):
+        if name in initialising:
+            graph.op("CALL_ONCE", outputs=0, init_subgraph_index=initialiser.index)
+        x = old = graph.input((8, 16))
+        if name in using:
+            old = read(graph, variable := handle(graph, "v"), x)
+            assign(graph, variable, x)
+        result = graph.op("NEG", old, shape=x.shape)
+        if last == "ARG_MAX":
+            result = graph.op("ARG_MAX", result, 1, dtype="int32", output_type="INT32", shape=(8,))
+        graph.finish(result, signature=name)
+    return m.build()
+
+
+@pytest.mark.parametrize("on_cpu", [(), ["CALL_ONCE"]], ids=["device", "cpu"])
+def test_a_signature_initialises_what_only_another_uses(on_cpu, device):
+    content, rng = exchange("a", "b"), np.random.default_rng(0)
+    model = compile_model(content, device=device.index, keep_on_cpu=on_cpu)
+    for _ in range(2):
+        litert = Interpreter(
+            None, content, experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        )
+        for name in "abab":
+            x = rng.uniform(-1, 1, (8, 16)).astype(np.float32)
+            assert_alike(*([each.get_signature_runner(name)(in0=x)] for each in (model, litert)))
+        model.reset()
+
+
+def lose_state_between_signatures(monkeypatch):
+    def forgetting(self, uses):
+        if self._latest.get("last") is not uses:
+            self._latest.clear()
+        hand_over(self, uses)
+        self._latest["last"] = uses
+
+    hand_over = Sharing.hand_over
+    monkeypatch.setattr(Sharing, "hand_over", forgetting)
+
+
+def test_lost_state_behind_a_decision_does_not_pass(device, monkeypatch):
+    content = exchange("ab", "ab", "ARG_MAX")
+    assert judge(content, device).status == "passed"
+    lose_state_between_signatures(monkeypatch)
+    verdict = judge(content, device)
+    assert (verdict.status, "may be a near tie" in verdict.message) == ("inconclusive", True), verdict.message
+
+
+@pytest.mark.parametrize(("signature", "other"), [(None, "decode"), ("decode", "prefill")])
 def test_validation_runs_them_in_turns(signature, other, device, monkeypatch):
     verdict = judge(language_model(), device, plan={"signature": signature})
     assert (verdict.status, f"in turns with {other!r}" in verdict.message) == ("passed", True), (
         verdict.message
     )
 
-    def forgetting(self, uses):
-        if self._latest.get("last") is not uses:
-            self.forget()
-        hand_over(self, uses)
-        self._latest["last"] = uses
-
-    hand_over = Sharing.hand_over
-    monkeypatch.setattr(Sharing, "hand_over", forgetting)
+    lose_state_between_signatures(monkeypatch)
     verdict = judge(language_model(), device, plan={"signature": signature})
     assert (verdict.status, verdict.message[:13]) == ("mismatch", "in turns with"), verdict.message
 

@@ -315,7 +315,7 @@ def test_an_unrolled_loop_keeps_one_copy_of_its_weights(m, device, precision, dt
 
     content = m.build(repeat(m, 8, [m.input((1, 96)), m.constant([1.0], "float32")], step)[0])
     (graph,) = transform_wholly(content).graphs
-    products = [node for node in graph.nodes if node.kind == "matmul"]
+    products = [node for node in graph.nodes if node.kind in ("matmul", "packedmatmul")]
     assert (len(products), len({node.inputs[1] for node in products})) == (8, 1)
     model = compile_model(content, device=device.index, precision=precision)
     assert model._executable.info.constant_bytes < 2 * 96 * 96 * 4

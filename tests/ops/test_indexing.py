@@ -171,7 +171,7 @@ test_inconsistent_ops = error_test(
 )
 test_refusals = refusal_test(
     {
-        "quantised symmetrically": picking(
+        "symmetrically, whole or by rows": picking(
             "EMBEDDING_LOOKUP", BYTES, [0], kind=INT8, dtype="float32", quant=None
         ).build,
         "the table must have the result's type": picking(

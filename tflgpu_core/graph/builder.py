@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Container, Sequence
-from typing import cast
+from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -43,6 +43,9 @@ from tflgpu_kernels.primitives.kinds import (
 # A longer reduction is done in two stages, which is more parallel and rounds less.
 _LONG_REDUCTION = 4096
 
+_Key = TypeVar("_Key", bound=Hashable)
+_Made = TypeVar("_Made")
+
 
 class Unsupported(Exception):
     """The op is valid, but this engine cannot run it. The message is the reason."""
@@ -64,6 +67,13 @@ class Builder:
         self._static: set[Value] = set()
         self._evaluated: dict[Value, NDArray] = {}
         self._derived: dict[tuple[Primitive, tuple[Value, ...]], Value] = {}
+        self._made: dict[Hashable, Any] = {}
+
+    def once(self, make: Callable[[Builder, _Key], _Made], key: _Key) -> _Made:
+        """For constants that many ops or steps share."""
+        if (make, key) not in self._made:
+            self._made[make, key] = make(self, key)
+        return cast(_Made, self._made[make, key])
 
     def input(self, shape: Shape, dtype: DType) -> Array:
         return Array(shape, dtype, Value(shape, dtype))

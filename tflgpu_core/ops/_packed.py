@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Weights:
     """Matrices `[..., columns, depth]`: the tensor, with its last two axes swapped if it is `turned`."""
 
     tensor: Tensor
-    blocks: Blocks
+    blocks: Blocks = field(compare=False)  # They follow from the other two.
     turned: bool = False
 
     @property
@@ -71,7 +71,7 @@ def packable(op: Op, position: int) -> Weights | None:
 def matmul(builder: Builder, x: Array, weights: Weights) -> Array:
     """`[batch, rows, depth]` times the transpose of each of that many matrices."""
     return (
-        _matmul(builder, x, _pack(builder, weights))
+        _matmul(builder, x, builder.once(_pack, weights))
         if weights.has_rows
         else _matmul_by_bands(builder, x, weights)
     )
@@ -88,7 +88,7 @@ def lookup(op: Op, weights: Weights, picks: Array) -> Array:
 
 
 def _rows_of_panels(builder: Builder, weights: Weights, rows: Array) -> Array:
-    packed, count = _pack(builder, weights), rows.size
+    packed, count = builder.once(_pack, weights), rows.size
     op, row = packed.primitive, rows.reshape(count, 1)
 
     def entries(operand: Array, each: int) -> Array:
@@ -128,24 +128,30 @@ def _matmul(builder: Builder, x: Array, packed: _Packed) -> Array:
 
 def _matmul_by_bands(builder: Builder, x: Array, weights: Weights) -> Array:
     """Where a band of columns shares its scales, each band is a product of its own, and they scale `x`."""
-    (*sets, columns, depth), (batch, rows, _), blocks = weights.shape, x.shape, weights.blocks
-    width = blocks.shape[-2]
+    packed, scales, zero_points = builder.once(_pack_bands, weights)
+    (batch, rows, depth), bands, width = x.shape, scales.shape[1], packed.columns
+    scaled = builder.compute(x.reshape(batch, 1, rows, depth) * scales)
+    product: Expr = _matmul(builder, scaled.reshape(batch * bands, rows, depth), packed)
+    if builder.static_data(zero_points).any():
+        product = product - builder.reduce("add", scaled * zero_points, [3]).reshape(batch * bands, rows, 1)
+    by_row = builder.transpose(builder.compute(product).reshape(batch, bands, rows, width), (0, 2, 1, 3))
+    return builder.slice_axis(by_row.reshape(batch, rows, bands * width), 2, range(weights.shape[-2]))
+
+
+def _pack_bands(builder: Builder, weights: Weights) -> tuple[_Packed, Array, Array]:
+    """The steps alone, and the scales and zero points as `[batch, bands, 1, depth]`."""
+    (*sets, columns, depth), blocks = weights.shape, weights.blocks
+    batch, width = math.prod(sets), blocks.shape[-2]
     bands = ceil_div(columns, width)
     shape, block = (*sets, bands, depth), (*blocks.shape[:-2], 1, blocks.shape[-1])
     scales, zero_points = (
         builder.constant(_table(table, block, shape), FLOAT32).reshape(batch, bands, 1, depth)
         for table in (blocks.scales, blocks.zero_points - _bias(weights.tensor))
     )
-    scaled = builder.compute(x.reshape(batch, 1, rows, depth) * scales)
     steps = np.pad(_signed_steps(builder, weights), [(0, 0), (0, -columns % width), (0, 0)])
     bits, ones = WEIGHT_BITS[weights.tensor.type], np.ones((batch * bands, width, 1), FLOAT16)
     words = _words(steps.reshape(batch * bands, width, depth), depth, bits)
-    packed = _in_panels(builder, [words, ones], bits, depth)
-    product: Expr = _matmul(builder, scaled.reshape(batch * bands, rows, depth), packed)
-    if builder.static_data(zero_points).any():
-        product = product - builder.reduce("add", scaled * zero_points, [3]).reshape(batch * bands, rows, 1)
-    by_row = builder.transpose(builder.compute(product).reshape(batch, bands, rows, width), (0, 2, 1, 3))
-    return builder.slice_axis(by_row.reshape(batch, rows, bands * width), 2, range(columns))
+    return _in_panels(builder, [words, ones], bits, depth), scales, zero_points
 
 
 def _pack(builder: Builder, weights: Weights) -> _Packed:

@@ -26,7 +26,10 @@ def dequantize(builder: Builder, stored: Expr, quantization: Quantization) -> Ex
 
 def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks, rows: Array | None = None) -> Array:
     """All of it, or the `rows` that a vector of int32 picks."""
-    block, tables = blocks.shape, [builder.constant(each, FLOAT32) for each in (blocks.scales, blocks.zero_points)]
+    block, tables = (
+        blocks.shape,
+        [builder.constant(each, FLOAT32) for each in (blocks.scales, blocks.zero_points)],
+    )
     if rows is not None:
         bands = builder.compute(rows / block[0])
         tables = [builder.gather(table, bands, 0) if table.shape[0] > 1 else table for table in tables]
@@ -38,7 +41,9 @@ def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks, rows: Arr
     )
     # Each axis is split in two, so that the tables broadcast.
     steps = padded.reshape(*itertools.chain(*zip(counts, block, strict=True)))
-    scales, zero_points = (table.reshape(*(n for count in table.shape for n in (count, 1))) for table in tables)
+    scales, zero_points = (
+        table.reshape(*(n for count in table.shape for n in (count, 1))) for table in tables
+    )
     real = builder.compute((steps.cast(FLOAT32) - zero_points) * scales).reshape(*whole)
     return builder.slice(real, list(map(range, stored.shape)))
 

@@ -62,7 +62,9 @@ def blocks_of(subgraph: Subgraph, tensor: Tensor) -> Blocks | None:
     scales, zero_points = (*tables, np.zeros([1] * len(shape), np.int8))[:2]
     # Neighbours that share an entry of both tables are one block.
     entries = np.broadcast_shapes(scales.shape, zero_points.shape)
-    block = tuple(size if count > 1 else whole for size, count, whole in zip(block, entries, shape, strict=True))
+    block = tuple(
+        size if count > 1 else whole for size, count, whole in zip(block, entries, shape, strict=True)
+    )
     return Blocks(block, scales, zero_points)
 
 

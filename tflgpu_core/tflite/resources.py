@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from tflgpu_core.tflite.callees import callees
 from tflgpu_core.tflite.dataflow import with_callees
 from tflgpu_core.tflite.model import Model, Operator, Subgraph
 
@@ -21,6 +22,12 @@ def variables_of(model: Model, subgraph: Subgraph, operators: Iterable[Operator]
     """A VAR_HANDLE for each variable that these ops use. To be initialised by them is no use."""
     running = with_callees(model, subgraph, (op for op in operators if op.name != "CALL_ONCE"))
     return {variable_name(op): op for _, op in running if op.name == "VAR_HANDLE"}
+
+
+def initialised_by(model: Model, operators: Iterable[Operator]) -> dict[int, list[str]]:
+    """The variables of each subgraph that a CALL_ONCE among these ops runs."""
+    graphs = (graph for op in operators if op.name == "CALL_ONCE" for graph in callees(model, op).values())
+    return {graph.index: list(variables_of(model, graph, graph.operators)) for graph in graphs}
 
 
 def variable_type(model: Model, name: str) -> str | None:

@@ -7,10 +7,11 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tflgpu_core.errors import InterpreterError, InvalidModelError, OperandError, UsageError, one_line
 from tflgpu_core.inputs.steps import Steps, make_steps, ordinary
-from tflgpu_core.planning.plan import bound_together, make_plan, options_for_signature
+from tflgpu_core.planning.plan import Plan, bound_together, make_plan, options_for_signature
 from tflgpu_core.rewrites.float_form import compute_in_float, has_dynamic_range_weights, has_plainer_form
 from tflgpu_core.targets.base import Compiler, Runner, Target
 from tflgpu_core.tflite.dataflow import with_callees
@@ -27,7 +28,7 @@ from tflgpu_core.validation.reference import Reference, Run
 
 def judge_in_turns(case: Case, target: Target, alone: Verdict) -> Verdict:
     """Adds to the verdict on the signature alone. A fault that another one has by itself is that one's."""
-    plan = case.plan
+    plan = _by_name(case.plan)
     if not (names := sharing_signatures(plan.model, plan.subgraph)):
         return alone
     in_turns = f"in turns with {', '.join(map(repr, names))}"
@@ -35,13 +36,13 @@ def judge_in_turns(case: Case, target: Target, alone: Verdict) -> Verdict:
         steps = ordinary(case.steps)
         others = [make_plan(plan.model, options_for_signature(plan, name)) for name in names]
         turns = [Case(each, make_steps(each, seed, len(steps)), []) for seed, each in enumerate(others, 1)]
-        turns.append(replace(case, steps=steps))
+        turns.append(replace(case, plan=plan, steps=steps))
         judge = _Turns(turns, target, case.kernel_sets, case.plainest.kernel_set)
-        *of_others, own = judge.compare()
+        *of_others, (own, near_ties) = judge.compare()
         faults = [(plan, own)] + [
             (turn.plan, rows)
-            for turn, rows in zip(turns, of_others, strict=False)
-            if failed(rows) and not failed(judge.of([turn]).compare()[0])
+            for turn, (rows, _) in zip(turns, of_others, strict=False)
+            if failed(rows) and not failed(judge.of([turn]).compare()[0].rows)
         ]
     except OperandError as error:
         return replace(
@@ -56,7 +57,22 @@ def judge_in_turns(case: Case, target: Target, alone: Verdict) -> Verdict:
             whose = "" if judged is plan else f"for {judged.options.signature!r} "
             message = f"{in_turns}, {whose}{describe_faults(judged, failed(rows), target.precision)}"
             return replace(alone, status="mismatch", message=message, comparisons=comparisons)
+    if near_ties:
+        doubt = f"{in_turns}, {describe_faults(plan, near_ties, target.precision)}; it may be a near tie"
+        status = "inconclusive" if alone.status == "passed" else alone.status
+        return replace(alone, status=status, message=f"{alone.message}; {doubt}", comparisons=comparisons)
     return replace(alone, message=f"{alone.message}; it agrees {in_turns} too", comparisons=comparisons)
+
+
+def _by_name(plan: Plan) -> Plan:
+    """LiteRT refuses to invoke subgraph 0 by default while the runner of a signature exists."""
+    names = (name for name, each in plan.model.signatures.items() if each.subgraph == plan.subgraph.index)
+    return replace(plan, options=replace(plan.options, signature=plan.options.signature or next(names, None)))
+
+
+class _Judged(NamedTuple):
+    rows: list[Comparison]
+    near_ties: list[Comparison]  # As they failed before `rows` excused them. Lost state looks the same.
 
 
 class _Turns:
@@ -69,7 +85,7 @@ class _Turns:
     def of(self, cases: Sequence[Case]) -> _Turns:
         return _Turns(cases, self._target, self._kernel_sets, self._plainest)
 
-    def compare(self) -> list[list[Comparison]]:
+    def compare(self) -> list[_Judged]:
         """The rows of each signature's outputs."""
         inputs, references = [case.steps for case in self._cases], []
         # Another runtime may round the inputs of dynamic-range weights, as the CPU does.
@@ -87,8 +103,9 @@ class _Turns:
             own = [each[at] for each in references]
             if failed(rows := judge.strictly(own)[1]):
                 _, rows = judge.within_spread(own, [each[at] for each in peers()], case.steps)
-                rows = judge.allowing_near_ties(rows)
-            found.append(rows)
+            excused = judge.allowing_near_ties(rows)
+            ties = [row for row, after in zip(rows, excused, strict=True) if after.passed and not row.passed]
+            found.append(_Judged(excused, ties))
         return found
 
     def _peers(self, inputs: Sequence[Steps]) -> list[list[Reference]]:

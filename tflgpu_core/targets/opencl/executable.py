@@ -14,6 +14,7 @@ import numpy.typing as npt
 from tflgpu_core.errors import InterpreterError, UsageError
 from tflgpu_core.graph.ir import Graph, checked
 from tflgpu_core.options import BuildOptions, check_choice
+from tflgpu_core.planning.plan import Plan
 from tflgpu_core.planning.transform import Transformed
 from tflgpu_core.targets.base import Delegation
 from tflgpu_core.targets.opencl.fallback import Fallback
@@ -22,9 +23,10 @@ from tflgpu_core.targets.opencl.runtime.cache import default_tuning_folder
 from tflgpu_core.targets.opencl.runtime.devices import Device, open_device
 from tflgpu_core.targets.opencl.runtime.executor import Executor
 from tflgpu_core.targets.opencl.runtime.program import Program, device_errors, traits_of
-from tflgpu_core.targets.opencl.sharing import Sharing, Use
+from tflgpu_core.targets.opencl.sharing import Initial, Sharing, Source, Use
 from tflgpu_core.targets.opencl.tuning.tuner import Tuner
 from tflgpu_core.tflite.model import DTYPES, as_held, as_in_file
+from tflgpu_core.tflite.resources import initialised_by
 from tflgpu_kernels.primitives.formula import NDArray, Shape
 
 Inputs = Sequence[npt.ArrayLike] | Mapping[str, npt.ArrayLike]
@@ -65,6 +67,7 @@ class Executable:
             runner: runner.uses if isinstance(runner, Fallback) else _uses(graphs[runner], self._program)
             for runner in self._runners
         }
+        self._initialisers = _initialisers(plan, self._runners)
         self._family: weakref.WeakSet[Executable] = sibling._family if sibling else weakref.WeakSet()
         with self._lock:  # A reset may be going through the family.
             self._family.add(self)
@@ -147,6 +150,7 @@ class Executable:
         tensors = self._accept(inputs)
         passed_through = {index: tensors[index].copy() for index in plan.subgraph.outputs if index in tensors}
         with self._lock, device_errors("running"):
+            self._sharing.initialise(self._initialisers)
             for segment, runner in zip(plan.segments, self._runners, strict=True):
                 arguments = [tensors[index] for index in segment.inputs]
                 self._sharing.hand_over(self._uses[runner])
@@ -202,6 +206,19 @@ def _uses(graph: Graph, program: Program) -> dict[str, Use]:
     read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
     pairs = zip(graph.variables[::-1], graph.inputs[::-1], strict=False)
     return {each.name: Use(program.variables[each.name], each.initial, old in read) for each, old in pairs}
+
+
+def _initialisers(plan: Plan, runners: Sequence[Executor | Fallback]) -> dict[int, Mapping[str, Source]]:
+    """Where the first values of variables are: in the plan, or in the interpreter that assigns them."""
+    known = {each.name: Initial(each.initial) for each in plan.scope.variables.declared.values()}
+    found: dict[int, Mapping[str, Source]] = {
+        subgraph: {name: known[name] for name in names if name in known}
+        for subgraph, names in initialised_by(plan.model, plan.subgraph.operators).items()
+    }
+    for runner in runners:
+        if isinstance(runner, Fallback):
+            found.update(runner.initialisers)
+    return found
 
 
 def _converts(array: NDArray, dtype: np.dtype[np.generic]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from tflgpu_core.rewrites.expansions import expand_custom_ops
 from tflgpu_core.targets.opencl.sharing import Use
 from tflgpu_core.tflite.editor import GraphEditor
 from tflgpu_core.tflite.interpreter import CpuRunner
-from tflgpu_core.tflite.resources import variable_type, variables_of
+from tflgpu_core.tflite.resources import initialised_by, variable_type, variables_of
 from tflgpu_kernels.primitives.formula import NDArray
 
 
@@ -30,11 +31,14 @@ class Fallback:
         self._runner: CpuRunner | None = None
         self._unwritten: dict[str, NDArray] = {}
         names = variables_of(plan.model, plan.subgraph, segment.operators)
-        self._types = {name: kind for name in names if (kind := variable_type(plan.model, name))}
-        self.uses = {name: Use(_Variable(self, name)) for name in names}
+        initialised = initialised_by(plan.model, segment.operators)
+        held = {name: _Variable(self, name) for name in itertools.chain(names, *initialised.values())}
+        self._types = {name: kind for name in held if (kind := variable_type(plan.model, name))}
+        self.uses = {name: Use(held[name]) for name in names}
+        self.initialisers = {at: {name: held[name] for name in each} for at, each in initialised.items()}
         # Only XNNPACK has MediaPipe's ops. Only the builtin kernels manage some dynamic shapes, such as that
         # of a variable which another signature assigns.
-        is_shared = names and len(plan.model.signatures) > 1
+        is_shared = held and len(plan.model.signatures) > 1
         self._kernel_sets = ("builtin", "xnnpack") if is_shared else ("xnnpack", "builtin")
 
     def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:

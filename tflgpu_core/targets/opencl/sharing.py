@@ -15,10 +15,19 @@ from tflgpu_kernels.primitives.formula import NDArray
 from tflgpu_kernels.schedules.kernel import DeviceTraits
 
 
-class Holder(Protocol):
-    """A place for a variable: on the device, or in an interpreter."""
-
+class Source(Protocol):
     def read(self) -> NDArray | None: ...
+
+
+class Initial(NamedTuple):
+    values: NDArray
+
+    def read(self) -> NDArray:
+        return self.values
+
+
+class Holder(Source, Protocol):
+    """A place for a variable: on the device, or in an interpreter."""
 
     def write(self, values: NDArray) -> None: ...
 
@@ -38,7 +47,15 @@ class Sharing:
         with device_errors("compiling"):
             self.residents = Residents(device, traits)
         self.lock = threading.RLock()
-        self._latest: dict[str, Holder] = {}
+        self._latest: dict[str, Source] = {}
+        self._initialised: set[int] = set()
+
+    def initialise(self, initialisers: Mapping[int, Mapping[str, Source]]) -> None:
+        """Each subgraph of a CALL_ONCE takes effect once, when the first signature that calls it runs."""
+        for subgraph, sources in initialisers.items():
+            if subgraph not in self._initialised:
+                self._initialised.add(subgraph)
+                self._latest.update(sources)
 
     def hand_over(self, uses: Mapping[str, Use]) -> None:
         """Gives a segment that is about to run the latest values of its variables."""
@@ -59,3 +76,4 @@ class Sharing:
 
     def forget(self) -> None:
         self._latest.clear()
+        self._initialised.clear()
