@@ -15,6 +15,7 @@ from tflgpu_core.ops.op import Op
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.targets.litert_cpu import LiteRtCpu
 from tflgpu_core.targets.opencl.runtime.program import Program
+from tflgpu_core.targets.opencl.sharing import Sharing
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_core.validation.op_by_op import compare_ops
 from tflgpu_core.validation.reference import run_reference
@@ -120,6 +121,7 @@ def test_state_that_a_reset_leaves_is_caught(device, monkeypatch, build, role):
     assert when(row.place for row in verdict.comparisons if row.place.role == "output") == ALL_STEPS
     reset, started = Program.reset, []
     monkeypatch.setattr(Program, "reset", only_at_first)
+    monkeypatch.setattr(Sharing, "forget", lambda _: None)
     verdict = judge(content_of(build), device)
     assert verdict.status == "mismatch" and "after a reset" in verdict.message
     assert when(failures(verdict, role)) == [(0, True)]

@@ -62,7 +62,11 @@ TOO_LARGE = {
         shape=(1, 48),
     ),
     "dequantised weights": lambda m: m.op(
-        "FULLY_CONNECTED", m.input((1, 64)), m.random((48, 64), "int8", quant=(0.1, 0)), None, shape=(1, 48)
+        "CONV_2D",
+        m.input((1, 1, 1, 64)),
+        m.random((48, 1, 1, 64), "int8", quant=(0.1, 0)),
+        m.random((48,)),
+        shape=(1, 1, 1, 48),
     ),
     "packed weights": lambda m: m.op(
         "FULLY_CONNECTED", m.input((1, 120)), m.random((17, 120)), None, shape=(1, 17)
