@@ -36,8 +36,10 @@ def segments(name, values, inner, count, of="float32", fixed=False):
     return build
 
 
-def segment_sum(values, inner, of="float32", fixed=True):
-    return lambda m: m.op("SEGMENT_SUM", m.input((len(values), *inner), of), ids(m, values, fixed))
+def segment_sum(values, inner, of="float32", fixed=True, declared=()):
+    return lambda m: m.op(
+        "SEGMENT_SUM", m.input((len(values), *inner), of), ids(m, values, fixed), shape=declared
+    )
 
 
 def to_dense(points, shape, values, of="float32", fixed=False, index="int32"):

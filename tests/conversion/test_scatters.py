@@ -103,9 +103,14 @@ CURED = {
 }
 
 
-def content_of(build):
+# A small proof mostly waits for its processes. LiteRT's CASE takes every subgraph of a file for a branch.
+SHARING = [name for name in CURED if name != "CASE"]
+MODELS = [["CASE"], *(SHARING[first : first + 9] for first in range(0, len(SHARING), 9))]
+
+
+def content_of(*builds):
     m = ModelBuilder()
-    return m.build(build(m))
+    return m.build(*(build(m) for build in builds))
 
 
 @pytest.mark.parametrize("name", CURED)
@@ -116,10 +121,10 @@ def test_the_profile_finds_nothing_and_the_cpu_gives_the_same(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CURED)
-def test_the_accelerator_runs_it(name):
-    result = converted(content_of(CURED[name]), adapter_or_skip())
-    assert (result.status, result.after.outcome) == ("converted", "right"), result.message
+@pytest.mark.parametrize("names", MODELS, ids=lambda names: names[0])
+def test_the_accelerator_runs_them(names):
+    result = converted(content_of(*map(CURED.get, names)), adapter_or_skip())
+    assert result.status == "converted" and result.after.outcome == "right", f"{result.message}, of {names}"
 
 
 def test_constant_indices_cost_a_few_ops_and_no_table_of_pairs():
@@ -132,6 +137,7 @@ def test_constant_indices_cost_a_few_ops_and_no_table_of_pairs():
     [
         (segments("SUM", drawn(9000, 5000), (), 5000), "too much to compare 9,000 indices"),
         (segment_sum([0, 1], (3,), fixed=False), "shape"),
+        (segment_sum([0, 1], (3,), fixed=False, declared=(2, 3)), "arrive at run time"),
         (lambda m: random_bits("philox", (4,), "int32")(m)[1], "no bitwise operations"),
     ],
 )
