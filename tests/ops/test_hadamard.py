@@ -17,7 +17,7 @@ test_broadly = host_test(
     {f"blocks of {1 << n}": rotated((2, 3, 2 << n), 1 << n) for n in (0, 1, 6, 7, 11, 13)}
 )
 test_errors = error_test(
-    {"a FlexBuffer map with a hadamard_size": lambda m: m.custom("aeq.hadamard_rotation", m.input((2, 4)))}
+    {"not a FlexBuffers map": lambda m: m.custom("aeq.hadamard_rotation", m.input((2, 4)))}
 )
 test_refusals = refusal_test(
     {

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import math
-import struct
 
 import numpy as np
-from flatbuffers import flexbuffers
 
-from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.expr import Expr
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import rule
+from tflgpu_core.tflite.custom_options import OptionMap
 from tflgpu_kernels.primitives.formula import FLOAT32, NDArray, ceil_div
 
 _BITS_PER_PRODUCT = 6  # No matrix is larger than 64 × 64.
 
 
 def _size(op: Op) -> int:
-    try:
-        size = flexbuffers.GetRoot(bytes(op.operator.custom_options)).AsMap["hadamard_size"].AsInt
-    except (LookupError, TypeError, ValueError, OverflowError, struct.error) as error:
-        raise InvalidModelError("its custom options must be a FlexBuffer map with a hadamard_size") from error
-    return int(size)
+    return OptionMap(op.operator.custom_options).integer("hadamard_size")
 
 
 @rule(

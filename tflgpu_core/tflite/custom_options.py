@@ -14,17 +14,24 @@ from tflgpu_core.errors import InvalidModelError
 
 
 class OptionMap:
-    """As in LiteRT, an option that is left out is zero, and a float read as an integer is truncated."""
+    """As in LiteRT, a null or missing option is zero, and a float read as an integer is truncated."""
 
     def __init__(self, raw: bytes | memoryview) -> None:
         self._raw = bytes(raw)
 
-    def real(self, name: str) -> float:
-        with self._reading(name, "a finite number") as value:
+    def number(self, name: str) -> float:
+        """It may be infinite, as a threshold may."""
+        with self._reading(name, "a number") as value:
             return 0.0 if value is None else _number(value)
 
-    def integer(self, name: str) -> int:
-        return int(self.real(name))
+    def real(self, name: str, default: float = 0.0) -> float:
+        with self._reading(name, "a finite number") as value:
+            if not math.isfinite(number := default if value is None else _number(value)):
+                raise ValueError
+            return number
+
+    def integer(self, name: str, default: int = 0) -> int:
+        return int(self.real(name, default))
 
     def integers(self, name: str) -> list[int]:
         with self._reading(name, "a list of integers") as value:
@@ -42,12 +49,12 @@ class OptionMap:
             with contextlib.suppress(KeyError):
                 value = options[name]
             fault = f"its option {name} must be {wanted}"
-            yield value
-        except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
+            yield None if value is None or value.IsNull else value
+        except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error) as error:
             raise InvalidModelError(fault) from error
 
 
 def _number(value: Any) -> float:
-    if not (value.IsInt or value.IsFloat or value.IsBool) or not math.isfinite(value.Value):
+    if not (value.IsInt or value.IsFloat or value.IsBool or value.IsString):
         raise ValueError
     return float(value.Value)

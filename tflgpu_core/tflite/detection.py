@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
 
 import numpy as np
-from flatbuffers import flexbuffers
 
-from tflgpu_core.errors import InvalidModelError
+from tflgpu_core.tflite.custom_options import OptionMap
 from tflgpu_core.tflite.model import Operator
 
 POST_PROCESS = "TFLite_Detection_PostProcess"
@@ -42,30 +40,17 @@ class PostProcessOptions:
 
 
 def post_process_options(operator: Operator) -> PostProcessOptions:
-    try:
-        table = flexbuffers.GetRoot(bytes(operator.custom_options)).AsMap
-        return PostProcessOptions(
-            int(_number(table, "max_detections")),
-            int(_number(table, "max_classes_per_detection")),
-            int(_number(table, "detections_per_class", default=100)),
-            int(_number(table, "num_classes")),
-            bool(int(_number(table, "use_regular_nms"))),
-            _single(_number(table, "nms_score_threshold")),
-            _single(_number(table, "nms_iou_threshold")),
-            tuple(_single(_number(table, f"{name}_scale")) for name in "yxhw"),
-        )
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, struct.error) as error:
-        raise InvalidModelError("its custom options are not a flexbuffer map of numbers") from error
-
-
-def _number(table: flexbuffers.Map, key: str, default: float = 0) -> float:
-    try:
-        entry = table[key]
-    except KeyError:
-        return default
-    if entry.IsNull:
-        return default
-    return float(entry.AsBool if entry.IsBool else entry.AsInt if entry.IsInt else entry.AsFloat)
+    options = OptionMap(operator.custom_options)
+    return PostProcessOptions(
+        options.integer("max_detections"),
+        options.integer("max_classes_per_detection"),
+        options.integer("detections_per_class", default=100),
+        options.integer("num_classes"),
+        bool(options.integer("use_regular_nms")),
+        _single(options.number("nms_score_threshold")),
+        _single(options.number("nms_iou_threshold")),
+        tuple(_single(options.number(f"{name}_scale")) for name in "yxhw"),
+    )
 
 
 def _single(number: float) -> float:
