@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from detectors import on_inputs
 from models import ModelBuilder
 from tflgpu_core.errors import UsageError
 from tflgpu_core.inputs.steps import make_steps
@@ -73,6 +74,44 @@ def test_indices_are_equal_or_not(dtype):
     (found,), [[given]], _ = compared(scaled(GAINS, then=best), scaled(1.0, then=best))
     assert found.holds_labels and found.worst.cosine is None
     assert 1 > found.top1_agreement == np.mean((given * GAINS).argmax(-1) == given.argmax(-1))
+
+
+def test_only_the_output_of_another_shape_is_left_out():
+    def build(gain, *shapes):
+        m = ModelBuilder()
+        y = m.op("MUL", m.input((1, 6)), gain, shape=(1, 6))
+        return m.build(*(m.op("RESHAPE", y, shape, shape=shape) for shape in shapes))
+
+    (found,), _, _ = compared(build(1.5, (2, 3), (1, 1, 1, 6)), build(1.0, (3, 2), (1, 6)))
+    assert (found.worst.place.output_index, found.worst.relative_l2) == (1, pytest.approx(0.5))
+
+
+def normalised(m, y):
+    scale = m.op("RSQRT", m.op("MEAN", m.op("SQUARE", y), [2], keep_dims=True))
+    return m.op("ADD", m.op("MUL", y, scale), GAINS)
+
+
+@pytest.mark.parametrize(
+    ("then", "has_classes"),
+    [
+        (lambda m, y: m.op("L2_NORMALIZATION", y), False),
+        (lambda m, y: m.op("MEAN", normalised(m, y), [1]), False),
+        (lambda m, y: m.op("BATCH_MATMUL", normalised(m, y), m.random((6, 4))), True),
+    ],
+)
+def test_an_embedding_has_no_best_class(then, has_classes):
+    (found,), _, _ = compared(scaled(GAINS, then=then), scaled(1.0, then=then))
+    assert (found.top1_agreement is not None) == has_classes
+
+
+def test_a_detector_s_unwritten_rows_do_not_count_and_only_its_labels_agree(m):
+    content = m.build(*on_inputs(m, count=3))
+    _, steps, [(*lists, count)] = compared(content, content)
+    for each in lists:
+        each[0, int(count.item()) :] = 1e9
+    plan = make_plan(read_model(content))
+    found = compare_with_baseline(plan, steps, [[*lists, count]], plan.model, LiteRtCpu("builtin"))
+    assert [(each.worst.error_l2, each.top1_agreement) for each in found] == [(0, None), (0, 1)] * 2
 
 
 def test_both_models_keep_their_state_over_the_steps():

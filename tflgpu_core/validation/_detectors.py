@@ -119,6 +119,13 @@ def detectors_of(model: Model, subgraph: Subgraph) -> list[Detector]:
     return found
 
 
+def without_unwritten(detectors: Sequence[Detector], outputs: Sequence[NDArray]) -> list[NDArray]:
+    arrays = dict(enumerate(outputs))
+    for detector in detectors:
+        arrays |= detector.without_unwritten(arrays)
+    return list(arrays.values())
+
+
 def after_unwritten_rows(subgraph: Subgraph) -> set[int]:
     return downstream(subgraph, [op for op in subgraph.operators if op.is_custom and is_detector(op)])
 

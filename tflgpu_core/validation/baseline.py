@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -14,12 +15,19 @@ from tflgpu_core.options import PlanOptions
 from tflgpu_core.planning.plan import Plan, make_plan
 from tflgpu_core.targets.base import Target
 from tflgpu_core.tflite.dataflow import is_quantized, name_of
-from tflgpu_core.tflite.model import DTYPES, Model, Signature, Subgraph, Tensor
+from tflgpu_core.tflite.detection import POST_PROCESS, is_detector
+from tflgpu_core.tflite.model import DTYPES, Model, Subgraph, Tensor
+from tflgpu_core.validation._detectors import detectors_of, without_unwritten
+from tflgpu_core.validation._partners import input_names, output_names, pair, same_signature
 from tflgpu_core.validation.compare import Comparison, Place, Subject, is_nearly_constant
 from tflgpu_kernels.primitives.formula import NDArray
 
 _KEEP_MEANING = ("CAST", "QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
-_DETECTION = "TFLite_Detection_PostProcess"  # Gives boxes, classes, scores and a count, all as floats.
+_NORMALISE = ("L2_NORMALIZATION", "RSQRT", "SQRT")
+_POOL_OR_SCALE = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MEAN", "SUM", "SLICE", "STRIDED_SLICE", "GATHER")
+
+# Only scores have a best class.
+_Meaning = Literal["labels", "scores", "other reals"]
 
 
 @dataclass(frozen=True)
@@ -49,14 +57,14 @@ def compare_with_baseline(
 ) -> list[Deviation]:
     """Runs `baseline` on the real values of the inputs for which the model gave `outputs`.
 
-    An output that has no partner there is left out. A `UsageError` says why the two models do not fit.
+    An output with no partner of its shape is left out. A `UsageError` says why the two models do not fit.
     """
-    signature = _same_signature(plan, baseline)
+    signature = same_signature(plan, baseline)
     ours, theirs = plan.subgraph, baseline.entry(signature)
     if len(ours.inputs) != len(theirs.inputs):
         raise UsageError(f"the baseline takes {len(theirs.inputs)} inputs, and the model {len(ours.inputs)}")
-    sources = _pair(_inputs(baseline, theirs), _inputs(plan.model, ours))
-    partners = _pair(_outputs(plan.model, ours), _outputs(baseline, theirs))
+    sources = pair(input_names(baseline, theirs), input_names(plan.model, ours))
+    partners = pair(output_names(plan.model, ours), output_names(baseline, theirs))
     if not partners:
         counts = f"the baseline gives {len(theirs.outputs)} outputs, and the model {len(ours.outputs)}"
         raise UsageError(f"{counts}, with no name in common")
@@ -66,91 +74,43 @@ def compare_with_baseline(
 
     shapes = [plan.input_shapes[at] for _, at in sources]
     runner = cpu.load(make_plan(baseline, PlanOptions(signature=signature, input_shapes=shapes)))
-    expected = [
+    expected: Steps = [
         runner.run([_stored(taken, _real(given, inputs[at])) for at, given, taken in feeds])
         for inputs in steps
     ]
+    outputs, expected = _written(plan.model, ours, outputs), _written(baseline, theirs, expected)
 
-    deviations = []
+    deviations, misfits = [], []
     for position, partner in partners:
         tensor, original = ours.tensors[ours.outputs[position]], theirs.tensors[theirs.outputs[partner]]
-        place, as_labels = (
-            Place("output", name_of(tensor), position, ours.index),
-            _holds_labels(theirs, original),
-        )
-        comparisons = [
-            _compare(
-                replace(place, step=step),
-                _real(tensor, got[position]),
-                _real(original, due[partner]),
-                as_labels,
-            )
-            for step, (got, due) in enumerate(zip(outputs, expected, strict=True))
+        place, meaning = Place("output", name_of(tensor), position, ours.index), _meaning(theirs, original)
+        arrays = [
+            (_real(tensor, got[position]), _real(original, due[partner]))
+            for got, due in zip(outputs, expected, strict=True)
         ]
-        deviations.append(Deviation(comparisons, as_labels))
+        if misfit := next(filter(None, (_misfit(*each) for each in arrays)), ""):
+            misfits.append(f"the output {place.tensor!r} {misfit}")
+            continue
+        comparisons = [
+            _compare(replace(place, step=step), *each, meaning) for step, each in enumerate(arrays)
+        ]
+        deviations.append(Deviation(comparisons, meaning == "labels"))
+    if not deviations:
+        raise UsageError(misfits[0])
     return deviations
 
 
-def _same_signature(plan: Plan, baseline: Model) -> str | None:
-    """The baseline's signature of the same name. Where neither file has a choice, names do not matter."""
-    own = [name for name, each in plan.model.signatures.items() if each.subgraph == plan.subgraph.index]
-    names = [plan.options.signature] if plan.options.signature else own
-    if shared := [name for name in names if name in baseline.signatures]:
-        return shared[0]
-    if names and max(len(plan.model.signatures), len(baseline.signatures)) > 1:
-        known = ", ".join(map(repr, baseline.signatures)) or "none"
-        raise UsageError(f"the baseline has no signature {names[0]!r}; it has {known}")
-    return None
+def _written(model: Model, graph: Subgraph, outputs: Steps) -> Steps:
+    detectors = detectors_of(model, graph)
+    return [without_unwritten(detectors, arrays) for arrays in outputs]
 
 
-@dataclass(frozen=True)
-class _Names:
-    """Of an input or an output."""
-
-    in_signatures: set[str]
-    of_tensor: str
-
-    @property
-    def all(self) -> set[str]:
-        return {*self.in_signatures, self.of_tensor} - {""}
-
-
-def _inputs(model: Model, graph: Subgraph) -> list[_Names]:
-    return list(_names(model, graph, graph.inputs, lambda signature: signature.inputs))
-
-
-def _outputs(model: Model, graph: Subgraph) -> list[_Names]:
-    return list(_names(model, graph, graph.outputs, lambda signature: signature.outputs))
-
-
-def _names(
-    model: Model, graph: Subgraph, indices: Sequence[int], side: Callable[[Signature], dict[str, int]]
-) -> Iterator[_Names]:
-    tables = [side(each) for each in model.signatures.values() if each.subgraph == graph.index]
-    for index in indices:
-        given = {name for table in tables for name, named in table.items() if named == index}
-        yield _Names(given, graph.tensors[index].name)
-
-
-def _pair(first: Sequence[_Names], second: Sequence[_Names]) -> list[tuple[int, int]]:
-    """Positions in both, in the order of the first.
-
-    Signatures go first, since converters number tensors such as `StatefulPartitionedCall:1` anew each time.
-    """
-    rules: list[Callable[[_Names, _Names], bool]] = [
-        lambda one, other: bool(one.in_signatures & other.in_signatures),
-        lambda one, other: bool(one.all & other.all),
-        lambda one, other: len(first) == len(second),
-    ]
-    pairs: dict[int, int] = {}
-    free = dict(enumerate(second))
-    for rule in rules:
-        for position, one in enumerate(first):
-            partner = next((at for at, other in free.items() if rule(one, other)), None)
-            if position not in pairs and partner is not None:
-                pairs[position] = partner
-                del free[partner]
-    return sorted(pairs.items())
+def _misfit(actual: NDArray, expected: NDArray) -> str:
+    if not all(each.dtype.kind in "biufc" for each in (actual, expected)):
+        return "holds no numbers"
+    if actual.squeeze().shape != expected.squeeze().shape:
+        return f"has the shape {list(actual.shape)}, but the baseline's has {list(expected.shape)}"
+    return ""
 
 
 def _check_shapes(given: Tensor, taken: Tensor) -> None:
@@ -194,6 +154,20 @@ def _stored(tensor: Tensor, real: NDArray) -> NDArray:
     return np.asarray(real, dtype)
 
 
+def _meaning(graph: Subgraph, tensor: Tensor) -> _Meaning:
+    if _holds_labels(graph, tensor):
+        return "labels"
+    # An embedding is normalised, and no layer follows. A detector has chosen already.
+    sources = {tensor.index}
+    for operator in reversed(graph.operators):
+        if not sources.isdisjoint(operator.outputs):
+            if operator.name in _NORMALISE or is_detector(operator):
+                return "other reals"
+            if operator.name in (*_KEEP_MEANING, *_POOL_OR_SCALE):
+                sources.update(operator.inputs)
+    return "scores"
+
+
 def _holds_labels(graph: Subgraph, tensor: Tensor) -> bool:
     """Plain integers are labels or indices, also once they are cast. Reals cast to bytes are pixels."""
 
@@ -202,7 +176,7 @@ def _holds_labels(graph: Subgraph, tensor: Tensor) -> bool:
 
     for operator in reversed(graph.operators):
         if tensor.index in operator.outputs:
-            if operator.name == _DETECTION:
+            if operator.name == POST_PROCESS:  # Its classes and its count are floats too.
                 return tensor.index in operator.outputs[1::2]
             if operator.name not in _KEEP_MEANING or not (is_real(tensor) or tensor.type == "UINT8"):
                 break
@@ -210,12 +184,9 @@ def _holds_labels(graph: Subgraph, tensor: Tensor) -> bool:
     return not is_real(tensor)
 
 
-def _compare(place: Place, actual: NDArray, expected: NDArray, as_labels: bool) -> Comparison:
-    if actual.shape != expected.shape:
-        shapes = f"{list(actual.shape)}, but the baseline's has {list(expected.shape)}"
-        raise UsageError(f"the output {place.tensor!r} has the shape {shapes}")
-    dtype = np.result_type(actual, expected, np.float64)
-    actual, expected = actual.astype(dtype), expected.astype(dtype)
+def _compare(place: Place, actual: NDArray, expected: NDArray, meaning: _Meaning) -> Comparison:
+    dtype, as_labels = np.result_type(actual, expected, np.float64), meaning == "labels"
+    actual, expected = actual.astype(dtype).reshape(expected.shape), expected.astype(dtype)
     if as_labels:
         actual, expected = np.rint(actual), np.rint(expected)
     elif actual.ndim == 3 and actual.size:  # A row of scores for each token.
@@ -223,6 +194,8 @@ def _compare(place: Place, actual: NDArray, expected: NDArray, as_labels: bool) 
     found = Subject(place, actual).within(expected, math.inf, as_labels=as_labels)
     if as_labels and actual.size:
         found = replace(found, top1_agreement=float(np.mean(actual == expected)))
+    elif meaning != "scores":
+        found = replace(found, top1_agreement=None, top5_agreement=None)
     elif found.top1_agreement is not None:
         found = replace(found, top1_agreement=_top1_agreement(actual, expected))
     return replace(found, nearly_constant=is_nearly_constant(expected), passed=True, fault="")

@@ -19,7 +19,13 @@ from tflgpu_core.tflite.dataflow import (
 from tflgpu_core.tflite.model import Operator
 from tflgpu_core.validation._detected_outputs import SetJudge, largest_gap
 from tflgpu_core.validation._detections import compare_in_order
-from tflgpu_core.validation._detectors import Detector, Field, after_unwritten_rows, detectors_of
+from tflgpu_core.validation._detectors import (
+    Detector,
+    Field,
+    after_unwritten_rows,
+    detectors_of,
+    without_unwritten,
+)
 from tflgpu_core.validation._other_runs import at_step, detector_inputs, run_in_float, run_nudged
 from tflgpu_core.validation.compare import (
     Comparison,
@@ -183,16 +189,12 @@ class OutputJudge:
 
     @cached_property
     def _written_runs(self) -> list[Run]:
-        return [replace(run, outputs=self._without_unwritten(run.outputs)) for run in self.runs]
+        return [replace(run, outputs=without_unwritten(self._detectors, run.outputs)) for run in self.runs]
 
     def _written(self, reference: Reference) -> Reference:
-        return replace(reference, outputs=list(map(self._without_unwritten, reference.outputs)))
-
-    def _without_unwritten(self, outputs: Sequence[NDArray]) -> list[NDArray]:
-        arrays = dict(enumerate(outputs))
-        for detector in self._detectors:
-            arrays |= detector.without_unwritten(arrays)
-        return list(arrays.values())
+        return replace(
+            reference, outputs=[without_unwritten(self._detectors, each) for each in reference.outputs]
+        )
 
     def _is_label(self, position: int) -> bool:
         if position in self._fields and self._fields[position].is_label:

@@ -92,5 +92,5 @@ def _summarise(deviations: Sequence[Deviation], outputs: int) -> ModelRow:
         columns["baseline_top1_agreement"] = share
         figures.append(f"top-1 agreement {share:.1%}{where(lowest)}")
     if len(deviations) < outputs:
-        figures.append(f"with a partner for only {len(deviations)} of {outputs} outputs")
+        figures.append(f"with a partner of the same shape for only {len(deviations)} of {outputs} outputs")
     return columns | {"baseline_message": ", ".join(figures)}
