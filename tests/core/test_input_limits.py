@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from front_ends import cepstrum
 from tflgpu_core.errors import UsageError
 from tflgpu_core.inputs.spec import InputSpec
 from tflgpu_core.inputs.steps import make_inputs, make_steps, validation_steps
@@ -190,9 +191,28 @@ def test_segment_ids_ascend(m):
     assert set(np.diff(steps).flat) == {0, 1} and not steps[..., 0].any() and steps.max() > 1
 
 
+@pytest.mark.parametrize("count", [2, N - 1, N])
+def test_segment_ids_make_the_declared_segments(m, count):
+    steps = draw(m.build(m.op("SEGMENT_SUM", m.random((N, 2)), ids(m), shape=(count, 2))))
+    assert all(np.unique(each).tolist() == [*range(count)] for each in steps)
+
+
+def test_keys_that_lie_far_apart_are_found_and_missed(m):
+    results = [m.tensor((N, 2)), m.tensor((N,), "uint8")]
+    _, hits = m.op("HASHTABLE_LOOKUP", ids(m), [10, 50_000, 400_000], m.random((3, 2)), outputs=results)
+    runner = CpuRunner(content := m.build(hits), "builtin", 1)
+    assert all(np.unique(runner.run(inputs)).tolist() == [0, 1] for inputs in draw(content))
+
+
+def test_the_sample_rate_suits_the_frequency_limit(m):
+    content = m.build(cepstrum(m, m.input((1, 2, 65)), m.input((1,), "int32"), upper=30_000))
+    runner = CpuRunner(content, "builtin", 1)
+    assert all(runner.run(inputs)[0].any() for inputs in draw(content))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_values_reach_every_bucket(m, dtype):
-    content = m.build(m.op("BUCKETIZE", m.input((N,), dtype), boundaries=[100, 200, 400], dtype="int32"))
+    content = m.build(m.op("BUCKETIZE", m.input((N,), dtype), boundaries=[1, 2, 40_000], dtype="int32"))
     runner = CpuRunner(content, "builtin", 1)
     assert np.unique([runner.run(inputs) for inputs in draw(content, 20)]).tolist() == [0, 1, 2, 3]
 

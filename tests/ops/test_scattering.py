@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from engines import transform_wholly
-from host_tester import error_test, host_test, refusal_test
+from host_tester import error_test, host_test, refusal_test, run_on_host
+from judging import judge
 from loops import repeat, update_item
 from scatters import beside_a_kernel, drawn, ids, scatter_nd, segment_sum, segments, to_dense
 from tester import table_test
+from tflgpu_core import OperandError
 from tflgpu_kernels.primitives.kinds import Fused, Merge, Scatter
 
 NAMES = ("SUM", "PROD", "MAX", "MIN")
@@ -32,6 +34,7 @@ test_on_the_device = table_test(
         "SCATTER_ND of bool": scatter_nd(TWICE, (3, 4, 5), "bool"),
         "SCATTER_ND wraps": wrapped_then_widened,
         "SEGMENT_SUM": segment_sum([0, 0, 1, 2, 2, 2], (9,)),
+        "SEGMENT_SUM at run-time ids": segment_sum([0, 0, 1, 2, 2], (9,), fixed=False, declared=(3, 9)),
         **{name: segments(name, [3, -1, 0, 3, 1, 2, 3], (5,), 4) for name in NAMES},
         "SPARSE_TO_DENSE": to_dense(TWICE, (3, 4), (4,)),
         "sorted first": to_dense(drawn(900, 700), (700,), (900,), "int32"),
@@ -102,10 +105,51 @@ test_refusals = refusal_test(
         "the segment ids, which decide the result's shape, must be known": segment_sum(
             [0], (2,), fixed=False
         ),
+        "with several segments": segment_sum([0, 1], (2,), fixed=False, declared=(1, 2)),
         "the shape must be known": lambda m: m.op("SCATTER_ND", [[0]], [1], m.input((1,), "int32")),
         "it fails on every input: an index is out of range": scatter_nd([[3]], (3,), fixed=True),
     }
 )
+
+
+def summed(m, picks):
+    return m.op("SEGMENT_SUM", m.input((4, 3)), picks, shape=(3, 3))
+
+
+@pytest.mark.parametrize(
+    ("picks", "cause"),
+    [
+        ([1, 1, 2, 2], "starts at 0"),
+        ([0, 0, 2, 2], "rises by 0 or 1"),
+        ([0, 1, 0, 2], "rises by 0 or 1"),
+        ([0, 0, 1, 1], "the 3 segments that the file declares"),
+        ([0, 1, 2, 3], "the 3 segments that the file declares"),
+    ],
+)
+def test_run_time_segment_ids_are_checked(m, picks, cause):
+    content = m.build(summed(m, m.input((4,), "int32")))
+    with pytest.raises(OperandError, match=cause):
+        run_on_host(content, [np.int32(picks), np.ones((4, 3), np.float32)])
+
+
+@pytest.mark.parametrize(("picks", "status"), [(None, "passed"), ([0, 0, 1, 1], "inconclusive")])
+def test_ids_that_break_the_declared_shape_are_no_mismatch(m, device, picks, status):
+    sums = summed(m, ids(m, picks) if picks else m.input((4,), "int32"))
+    verdict = judge(m.build(m.op("NEG", sums, shape=(3, 3))), device)
+    assert verdict.status == status, verdict.message
+
+
+def test_the_cpu_takes_any_count_of_segments(m, device):
+    outputs = summed(m, ids(m, [0, 0, 1, 1])), m.op("NEG", m.input((3,)))
+    verdict = judge(m.build(*outputs), device, plan={"keep_on_cpu": ["SEGMENT_SUM"]})
+    assert verdict.status == "passed", verdict.message
+
+
+@pytest.mark.parametrize(("kept", "status"), [([], "mismatch"), (["UNSORTED_SEGMENT_MAX"], "passed")])
+def test_an_empty_segment_s_maximum_needs_fp32(m, device, kept, status):
+    content = m.build(segments("MAX", [2, 0, 2], (4,), 3)(m))
+    verdict = judge(content, device, precision="fp16", plan={"keep_fp32": kept})
+    assert verdict.status == status and ("beyond fp16's range" in verdict.message) == (not kept)
 
 
 def primitives(m, build):

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.inputs._detection import DETECTION_RANGES
 from tflgpu_core.inputs._masks import find_mask
 from tflgpu_core.inputs._readers import Affine, Readers
-from tflgpu_core.ops.operands import listed
+from tflgpu_core.ops.op import Op
+from tflgpu_core.ops.operands import declared_segments, listed
 from tflgpu_core.planning.plan import Plan
+from tflgpu_core.tflite.custom_options import OptionMap
 from tflgpu_core.tflite.model import ABSENT, Operator, Subgraph
 from tflgpu_kernels.primitives.formula import NDArray, Shape
 
@@ -40,6 +44,8 @@ class Limits:
     whole: bool = False
     ascending: bool = False
     padding: float | None = None  # The value that marks the unused end of a sequence.
+    covered: bool = False  # Whether each whole number from `low` to `high` must occur.
+    favoured: tuple[float, ...] = ()  # Values that matter, and that an even draw may well miss.
 
     def narrowed(self, other: Limits) -> Limits:
         """Both limits, or only these if no value meets both."""
@@ -49,13 +55,18 @@ class Limits:
             max(self.above, other.above),
             self.whole or other.whole,
             self.ascending or other.ascending,
+            covered=self.covered or other.covered,
+            favoured=self.favoured or other.favoured,
         )
         return both if both.low <= both.high and both.above < both.high else self
 
     def traced_back(self, copy: Affine) -> Limits:
         """What these limits on a tensor mean for the input."""
         low, above = ((value - copy.least) / copy.factor for value in (self.low, self.above))
-        return replace(self, low=low, above=above, high=(self.high - copy.most) / copy.factor)
+        favoured = tuple((value - copy.least) / copy.factor for value in self.favoured)
+        return replace(
+            self, low=low, above=above, high=(self.high - copy.most) / copy.factor, favoured=favoured
+        )
 
 
 class LimitFinder:
@@ -110,9 +121,11 @@ class LimitFinder:
         if op.name == "CAST":  # A fraction would always become zero.
             to_integer = any("INT" in graph.tensors[index].type for index in op.outputs)
             return Limits(whole=to_integer and copy.is_exact)
-        if (op.name, position) == ("Mfcc", 1):  # At too low a sample rate its result is all zeros.
-            return Limits(16_000, 48_000, whole=True)
+        if (op.name, position) == ("Mfcc", 1):
+            return _sample_rates(op)
         if (op.name, position) == ("SEGMENT_SUM", 1):
+            if graph is self._plan.subgraph and (count := declared_segments(Op(op, self._plan.scope))):
+                return Limits(0, count - 1, whole=True, ascending=True, covered=True)
             return Limits(0, max(math.prod(self._shape(graph, op, 1)) // 2, 1), whole=True, ascending=True)
         counts = self._choices(graph, op, position)
         if not counts:
@@ -167,7 +180,7 @@ class LimitFinder:
         if (op.name, position) == ("STABLEHLO_CASE", 0):
             return Limits(0, max(len(self._readers.callees(op)) - 1, 0), whole=True)
         if (op.name, position) == ("HASHTABLE_LOOKUP", 0) and (keys := self._sizes(graph, op, 1)):
-            return Limits(min(keys), max(keys), whole=True)
+            return Limits(min(keys), max(keys), whole=True, favoured=keys)
         if op.name == "BUCKETIZE":
             return _around(getattr(op.options, "boundaries", None))
         if op.name in _COMPARISONS and len(op.inputs) == 2:  # With 0, 1, 2, … it masks a sequence's end.
@@ -205,13 +218,22 @@ class LimitFinder:
         return self._plan.scope.shape(index) if graph is self._plan.subgraph else graph.tensors[index].shape
 
 
+def _sample_rates(mfcc: Operator) -> Limits:
+    """Below twice its upper frequency limit, the op gives only zeros."""
+    low = 16_000
+    with contextlib.suppress(InvalidModelError):
+        low = max(low, 2 * OptionMap(mfcc.custom_options).integer("upper_frequency_limit"))
+    return Limits(low, 3 * low, whole=True)
+
+
 def _around(boundaries: NDArray | None) -> Limits | None:
-    """Reaches the buckets at both ends too."""
+    """Reaches the narrow buckets too, and those at both ends."""
     if boundaries is None or not (finite := boundaries[np.isfinite(boundaries)]).size:
         return None
     low, high = float(finite.min()), float(finite.max())
     margin = (high - low) / finite.size or max(abs(low), 1)
-    return Limits(low - margin, high + margin)
+    edges = np.array([low - margin, *np.unique(finite), high + margin])
+    return Limits(low - margin, high + margin, favoured=tuple((edges[:-1] + edges[1:]) / 2))
 
 
 def _operand(op: Operator, position: int) -> int:

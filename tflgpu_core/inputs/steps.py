@@ -216,6 +216,8 @@ def _wide(highest: float) -> type[np.integer[Any]]:
 
 def _drawn(rng: np.random.Generator, slot: Slot, limits: Limits) -> Iterator[NDArray]:
     low, high, shape = limits.low, limits.high, slot.shape
+    favoured = np.floor(limits.favoured) if limits.whole else np.array(limits.favoured)
+    favoured = favoured[(low <= favoured) & (favoured <= high)]
     while True:
         if slot.is_quantized and not limits.whole and (low, high) == slot.real_span:
             least, most = slot.stored_span
@@ -225,6 +227,9 @@ def _drawn(rng: np.random.Generator, slot: Slot, limits: Limits) -> Iterator[NDA
             drawn = np.asarray(
                 rng.integers(min(math.ceil(low), last), last, shape, _wide(high), endpoint=True)
             )
+            if limits.covered:
+                each = np.arange(math.ceil(low), last + 1)[: drawn.size]
+                drawn.flat[: each.size] = each
             if limits.ascending:  # Segment ids start at the lowest, and skip none.
                 drawn = np.searchsorted(np.unique(drawn), drawn) + min(math.ceil(low), last)
             values = slot.from_real(drawn) if slot.is_quantized else np.asarray(drawn).astype(slot.dtype)
@@ -232,6 +237,9 @@ def _drawn(rng: np.random.Generator, slot: Slot, limits: Limits) -> Iterator[NDA
             values = slot.from_real(rng.uniform(low, high, shape) + 1j * rng.uniform(low, high, shape))
         else:
             values = slot.from_real(rng.uniform(low, high, shape))
+        if favoured.size and not limits.ascending:
+            others = slot.from_real(rng.choice(favoured, shape))
+            values = np.where(np.arange(values.size).reshape(shape) % 2, values, others)
         yield np.sort(values, axis=None).reshape(shape) if limits.ascending else values
 
 

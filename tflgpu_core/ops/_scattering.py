@@ -8,14 +8,22 @@ import math
 import numpy as np
 
 from tflgpu_core.errors import InvalidModelError
-from tflgpu_core.graph.builder import Builder
+from tflgpu_core.graph.builder import Builder, Unsupported
 from tflgpu_core.graph.expr import Array, Expr, call, clamp
 from tflgpu_core.ops._indexing import flat_index
 from tflgpu_core.ops._ranking import top_positions
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.operands import columns, extents, indices, outside, unscaled, unscaled_scalar
+from tflgpu_core.ops.operands import (
+    columns,
+    declared_segments,
+    extents,
+    indices,
+    outside,
+    unscaled,
+    unscaled_scalar,
+)
 from tflgpu_core.ops.registry import lowers
-from tflgpu_core.ops.rules import known
+from tflgpu_core.ops.rules import known, rule
 from tflgpu_kernels.primitives.formula import BOOL, FLOAT32, INT32, INT64, DType, Shape
 from tflgpu_kernels.primitives.kinds import Combiner, neutral_element
 
@@ -104,13 +112,33 @@ def _segments(op: Op, ids: Array, count: int, combiner: Combiner) -> Array:
     return scatter(builder, start, picks, x.reshape(ids.size, *inner), 0, combiner)
 
 
-@lowers("SEGMENT_SUM", known(1, "segment ids, which decide the result's shape,"))
+@rule(
+    "the segment ids, which decide the result's shape, must be known at compile time, "
+    "or else the file must declare a fixed shape with several segments, outside any loop or branch"
+)
+def known_segments(op: Op) -> bool:
+    return op.is_static(1) or declared_segments(op) is not None
+
+
+@lowers("SEGMENT_SUM", known_segments)
 def segment_sum(op: Op) -> Expr:
-    ids = indices(op, 1)
-    rows = op.data(1).ravel().astype(INT64)
-    if ids.rank != 1 or rows[:1].any() or not np.isin(np.diff(rows), (0, 1)).all():
-        raise InvalidModelError("its segment ids must be a vector that starts at 0 and rises by 0 or 1")
-    return _segments(op, ids, int(rows.max(initial=-1)) + 1, "add")
+    ids, builder, order = indices(op, 1), op.builder, "a vector that starts at 0 and rises by 0 or 1"
+    if ids.rank != 1:
+        raise InvalidModelError(f"its segment ids must be {order}")
+    if (count := declared_segments(op)) is None:
+        rows = op.data(1).astype(INT64)
+        if rows[:1].any() or not np.isin(np.diff(rows), (0, 1)).all():
+            raise InvalidModelError(f"its segment ids must be {order}")
+        return _segments(op, ids, int(rows.max(initial=-1)) + 1, "add")
+    if builder.for_converter:  # A converted file could not stop a run that has another count.
+        raise Unsupported("its segment ids arrive at run time, and decide the result's shape")
+    first, last, earlier, later = (
+        builder.slice(ids, [range(ids.size)[part]]) for part in np.s_[:1, -1:, :-1, 1:]
+    )
+    op.forbid(call("or", outside(first, 0), outside(later - earlier, 1)), f"its segment ids must be {order}")
+    declared = f"the {count} segments that the file declares"
+    op.forbid(outside(last - (count - 1), 0), f"its ids do not make {declared}")
+    return _segments(op, ids, count, "add")
 
 
 def _unsorted_segments(combiner: Combiner, op: Op) -> Expr:

@@ -107,3 +107,16 @@ def pairs(op: Op, position: int, role: str, count: int) -> list[Pair]:
 def along(axis: int, shape: Shape) -> Iota:
     """Each point's coordinate on one axis, to be broadcast over `shape`."""
     return Iota((shape[axis], *(1,) * (len(shape) - 1 - axis)))
+
+
+def declared_segments(op: Op) -> int | None:
+    """How many segments the run-time ids of a SEGMENT_SUM make, if the file's word can be taken.
+
+    Converters write 1 for an extent that they do not know.
+    """
+    data, result = op.tensor(0), op.output()
+    if op.is_static(1) or op.scope.is_nested or result.dynamic_axes or not (data.shape and result.shape):
+        return None
+    count = result.shape[0]
+    fits = op.shape(0) == data.shape and result.shape[1:] == data.shape[1:] and 1 < count <= data.shape[0]
+    return count if fits else None

@@ -108,10 +108,26 @@ def _judge_compiled(case: Case, target: Compiler, compiled: Compiled, op_by_op: 
         compiled.reset()
         stops = f"the device stops where the CPU goes on: {error}"
         cause = describe(failed(overflows)) if failed(overflows) else stops
-        verdict = Verdict("mismatch", cause, case.plainest.kernel_set + name, [])
+        status: Status = "mismatch"
+        if not failed(overflows) and (undeclared := _undeclared_segments(case)):
+            status, cause = "inconclusive", undeclared
+        verdict = Verdict(status, cause, case.plainest.kernel_set + name, [])
     harmless = [row for row in overflows if row.passed]
     hazards = [f"{describe(harmless)}; on these inputs that changes no output"] if harmless else []
     return replace(verdict, comparisons=verdict.comparisons + overflows, hazards=verdict.hazards + hazards)
+
+
+def _undeclared_segments(case: Case) -> str:
+    """Says so if the inputs break the shape that the device took from the file."""
+    for op in (op for op in case.plan.device_ops if op.name == "SEGMENT_SUM"):
+        declared = case.plan.scope.shape(op.outputs[0])
+        for sample in case.trace.frames[0].samples:
+            if (result := sample.values.get(op.outputs[0])) is not None and result.shape != declared:
+                return (
+                    f"on these inputs {op} makes {len(result)} segments, "
+                    f"but the file declares {declared[0]}; give inputs that fit, or keep it on the CPU"
+                )
+    return ""
 
 
 def _judge_inside(
