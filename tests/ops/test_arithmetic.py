@@ -162,6 +162,6 @@ test_refusals = refusal_test(
         "fused activation must be": on("ADD", ODD, ODD, fused_activation_function=9),
         "must not be bool": on("ADD", ODD, ODD, of="bool"),
         "must be a float or quantised": on("FLOOR", ODD, of="int32"),
-        "tensors must be float32": on("SIGN", ODD, of="float64"),
+        "tensors must be bool, floats of up to 32 bits": on("SIGN", ODD, of="float64"),
     }
 )
