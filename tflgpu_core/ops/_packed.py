@@ -49,11 +49,8 @@ def _turn(shape: Shape) -> Shape:
 def packable(op: Op, position: int) -> Weights | None:
     """The quantised constant that this input is, or that a DEQUANTIZE makes it of."""
     scope, tensor = op.scope, op.tensor(position)
-    if (
-        (writer := scope.writers.get(tensor.index))
-        and writer.name == "DEQUANTIZE"
-        and tensor.type == "FLOAT32"
-    ):
+    writer = scope.writers.get(tensor.index)
+    if writer and writer.name == "DEQUANTIZE" and tensor.type == "FLOAT32":
         tensor = scope.subgraph.tensors[writer.inputs[0]]
     if op.builder.for_converter or tensor.raw is None or len(tensor.shape) < 2 or not tensor.size:
         return None
@@ -70,11 +67,9 @@ def packable(op: Op, position: int) -> Weights | None:
 
 def matmul(builder: Builder, x: Array, weights: Weights) -> Array:
     """`[batch, rows, depth]` times the transpose of each of that many matrices."""
-    return (
-        _matmul(builder, x, builder.once(_pack, weights))
-        if weights.has_rows
-        else _matmul_by_bands(builder, x, weights)
-    )
+    if weights.has_rows:
+        return _matmul(builder, x, builder.once(_pack, weights))
+    return _matmul_by_bands(builder, x, weights)
 
 
 def lookup(op: Op, weights: Weights, picks: Array) -> Array:
@@ -90,14 +85,11 @@ def lookup(op: Op, weights: Weights, picks: Array) -> Array:
 def _rows_of_panels(builder: Builder, weights: Weights, rows: Array) -> Array:
     packed, count = builder.once(_pack, weights), rows.size
     op, row = packed.primitive, rows.reshape(count, 1)
+    panel, lane = call("shift_right", row, PANEL.bit_length() - 1), call("and", row, PANEL - 1)
 
     def entries(operand: Array, each: int) -> Array:
-        first = call("shift_right", row, PANEL.bit_length() - 1) * (each * PANEL) + call(
-            "and", row, PANEL - 1
-        )
-        picked = builder.gather(
-            operand.reshape(operand.size), builder.compute(first + Iota((each,)) * PANEL), 0
-        )
+        places = builder.compute((panel * each + Iota((each,))) * PANEL + lane)
+        picked = builder.gather(operand.reshape(operand.size), places, 0)
         return picked.reshape(count, op.blocks, each // op.blocks, 1)
 
     words, scales, *zero_points = map(entries, packed.operands, (op.words, op.blocks, op.blocks))

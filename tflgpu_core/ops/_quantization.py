@@ -26,10 +26,8 @@ def dequantize(builder: Builder, stored: Expr, quantization: Quantization) -> Ex
 
 def dequantize_blocks(builder: Builder, stored: Array, blocks: Blocks, rows: Array | None = None) -> Array:
     """All of it, or the `rows` that a vector of int32 picks."""
-    block, tables = (
-        blocks.shape,
-        [builder.constant(each, FLOAT32) for each in (blocks.scales, blocks.zero_points)],
-    )
+    block = blocks.shape
+    tables = [builder.constant(each, FLOAT32) for each in (blocks.scales, blocks.zero_points)]
     if rows is not None:
         bands = builder.compute(rows / block[0])
         tables = [builder.gather(table, bands, 0) if table.shape[0] > 1 else table for table in tables]
