@@ -10,6 +10,7 @@ from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import DEFINITIONS
 from tflgpu_core.passes import pipeline
 from tflgpu_core.targets.opencl.runtime import program as program_module
+from tflgpu_core.targets.opencl.sharing import Sharing
 from tflgpu_core.tflite.model import ABSENT
 
 
@@ -109,6 +110,7 @@ def unreset_state(monkeypatch):
             reset(program)
 
     monkeypatch.setattr(program_module.Program, "reset", only_at_first)
+    monkeypatch.setattr(Sharing, "forget", lambda _: None)
 
 
 def wrong_pass(name, change):

@@ -156,7 +156,7 @@ test_errors = error_test(
         "window axes [4] do not exist": hlo_gather((4, 3), ROWS, (5, 3), [1, 3], [4], [0], [0]),
         "its updates must have the shape [5, 3]": hlo_scatter(None, (4, 3), ROWS, (4, 3), [1], [0], [0]),
         "its body must be empty, or one": hlo_scatter("AND", (4,), ROWS, (5,), [], [0], [0]),
-        "it names no body": lambda m: m.op("STABLEHLO_REDUCE_WINDOW", m.input((3,)), 0.0),
+        "its body is recursive": lambda m: m.op("STABLEHLO_REDUCE_WINDOW", m.input((3,)), 0.0),
         "it must reduce by one sum": hlo_window("SUB", (4,), [2]),
         "a positive size and steps": hlo_window("ADD", (4,), [2], window_strides=[0]),
         "a gap of 0 or more": hlo_pad((3,), [0], [0], [-1]),

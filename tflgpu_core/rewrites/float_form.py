@@ -133,6 +133,7 @@ def _quantize(graph: GraphEditor, value: TensorRef, tensor: Tensor) -> None:
     graph.op("QUANTIZE", value, into=graph[tensor.index])
 
 
+@np.errstate(all="ignore")  # Extreme scales overflow here as they do on the CPU.
 def _dequantize(subgraph: Subgraph, tensor: Tensor) -> NDArray:
     if blocks := blocks_of(subgraph, tensor):
         scales, zero_points = (
@@ -145,5 +146,4 @@ def _dequantize(subgraph: Subgraph, tensor: Tensor) -> NDArray:
     per_channel = quantization.scale.size > 1 and len(tensor.shape) > 1
     along = (-1, *(1,) * (len(tensor.shape) - quantization.axis - 1)) if per_channel else (-1,)
     steps = constant_data(tensor).astype(np.float64) - quantization.zero_point.reshape(along)
-    with np.errstate(over="ignore"):
-        return np.asarray(steps * quantization.scale.reshape(along), np.float32)
+    return np.asarray(steps * quantization.scale.reshape(along), np.float32)

@@ -16,6 +16,7 @@ _CALLEES = {
     "CALL_ONCE": {"initialiser": "initSubgraphIndex"},
     "IF": {"first branch": "thenSubgraphIndex", "second branch": "elseSubgraphIndex"},
     "STABLEHLO_COMPOSITE": {"decomposition": "decompositionSubgraphIndex"},
+    "STABLEHLO_REDUCE_WINDOW": {"body": "bodySubgraphIndex"},
     "WHILE": {"condition": "condSubgraphIndex", "body": "bodySubgraphIndex"},
 }
 

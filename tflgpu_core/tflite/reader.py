@@ -291,8 +291,8 @@ def _quantization(table: Table, type_name: str) -> tuple[Quantization | None, An
         table.pay(_vector_lengths(details))
     if isinstance(details, schema.BlockwiseQuantizationT | schema.MultiAxisQuantizationT):
         return None, details
-    # Float tensors may carry calibration ranges, which change nothing.
-    is_plain = "FLOAT" in type_name or not table.count(_QUANTIZATION.scale)
+    # Float and complex tensors may carry calibration ranges, which change nothing.
+    is_plain = "FLOAT" in type_name or "COMPLEX" in type_name or not table.count(_QUANTIZATION.scale)
     return None if is_plain else _affine(parameters, type_name), details
 
 
