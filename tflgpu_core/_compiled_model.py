@@ -68,7 +68,7 @@ class CompiledModel:
             if unnamed := [index for index in graph.inputs if index not in given]:
                 raise UsageError(f"signature {key!r} has no name for its input {graph.tensors[unnamed[0]]}")
             arrays = [given[index] for index in graph.inputs]
-            results = self._executable_for(key, tuple(array.shape for array in arrays)).run(arrays)
+            results = self._executable_for(key, graph, tuple(array.shape for array in arrays)).run(arrays)
             outputs = dict(zip(graph.outputs, results, strict=True))
             return {
                 name: as_in_file(graph.tensors[index], outputs[index])
@@ -77,9 +77,8 @@ class CompiledModel:
 
         return run
 
-    def _executable_for(self, signature: str, shapes: tuple[Shape, ...]) -> Executable:
-        plan, others = self._plan, self._others
-        key = plan.model.entry(signature), shapes
+    def _executable_for(self, signature: str, graph: Subgraph, shapes: tuple[Shape, ...]) -> Executable:
+        plan, others, key = self._plan, self._others, (graph, shapes)
         if key == (plan.subgraph, tuple(plan.input_shapes)):
             return self._executable
         with self._compiling:

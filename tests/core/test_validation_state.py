@@ -8,14 +8,13 @@ from engines import Evaluator, HostModel
 from judging import failures, judge, plant_in_lowering
 from loops import assign, handle, if_, is_positive, keras_lstm, read, repeat, variables
 from models import ModelBuilder
+from mutations import unreset_state
 from ops.recurrent_models import Lstm, Rnn, Svdf
 from tflgpu_core import compile_model
 from tflgpu_core.inputs.steps import make_steps, validation_steps
 from tflgpu_core.ops.op import Op
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.targets.litert_cpu import LiteRtCpu
-from tflgpu_core.targets.opencl.runtime.program import Program
-from tflgpu_core.targets.opencl.sharing import Sharing
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_core.validation.op_by_op import compare_ops
 from tflgpu_core.validation.reference import run_reference
@@ -111,17 +110,10 @@ def test_a_hybrid_op_may_drift_by_its_own_rounding_noise_and_no_more(monkeypatch
 
 @pytest.mark.parametrize(("build", "role"), [(Rnn(), "output"), (ring_buffer, "op")])
 def test_state_that_a_reset_leaves_is_caught(device, monkeypatch, build, role):
-    def only_at_first(program):
-        if program not in started:
-            started.append(program)
-            reset(program)
-
     verdict = judge(content_of(build), device)
     assert verdict.status == "passed" and "over 9 steps" in verdict.message
     assert when(row.place for row in verdict.comparisons if row.place.role == "output") == ALL_STEPS
-    reset, started = Program.reset, []
-    monkeypatch.setattr(Program, "reset", only_at_first)
-    monkeypatch.setattr(Sharing, "forget", lambda _: None)
+    unreset_state(monkeypatch)
     verdict = judge(content_of(build), device)
     assert verdict.status == "mismatch" and "after a reset" in verdict.message
     assert when(failures(verdict, role)) == [(0, True)]

@@ -27,7 +27,8 @@ _NATIVE_TYPES = (
 DTYPES: dict[str, DType] = {name: np.dtype(name.lower()) for name in _NATIVE_TYPES}
 DTYPES |= {"INT4": DTYPES["INT8"], "INT2": DTYPES["INT8"], "UINT4": DTYPES["UINT8"]}
 DTYPES["BFLOAT16"] = DTYPES["FLOAT32"]
-NARROW_FLOATS = {"FLOAT16": np.dtype(np.float16), "BFLOAT16": np.dtype(ml_dtypes.bfloat16)}
+_BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+NARROW_FLOATS = {"FLOAT16": DTYPES["FLOAT16"], "BFLOAT16": _BFLOAT16}
 PACKED_BITS = {"INT4": 4, "UINT4": 4, "INT2": 2}
 _SHOWN = 100  # Characters of a name, in a message.
 
@@ -91,11 +92,11 @@ class Tensor:
 
 
 def as_in_file(tensor: Tensor, array: NDArray) -> NDArray:
-    return array.astype(ml_dtypes.bfloat16) if tensor.type == "BFLOAT16" else array
+    return array.astype(_BFLOAT16) if tensor.type == "BFLOAT16" else array
 
 
 def as_held(array: NDArray) -> NDArray:
-    return array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+    return array.astype(np.float32) if array.dtype == _BFLOAT16 else array
 
 
 @dataclass(eq=False, slots=True)

@@ -11,9 +11,7 @@ from tflgpu_core.errors import InterpreterError
 from tflgpu_core.inputs.steps import Steps
 from tflgpu_core.planning.plan import Plan
 from tflgpu_core.rewrites.float_form import has_plainer_form
-from tflgpu_core.tflite.dataflow import (
-    with_callees,
-)
+from tflgpu_core.tflite.dataflow import with_callees
 from tflgpu_core.validation._detected_outputs import Values
 from tflgpu_core.validation._detectors import Detector
 from tflgpu_core.validation.reference import Reference, edit_for_reference, reference_edits, run_on_cpu

@@ -88,8 +88,9 @@ class _Turns:
     def compare(self) -> list[_Judged]:
         """The rows of each signature's outputs."""
         inputs, references = [case.steps for case in self._cases], []
-        # Another runtime may round the inputs of dynamic-range weights, as the CPU does.
-        readings = [has_dynamic_range_weights, *[lambda *_: False] * (not isinstance(self._target, Compiler))]
+        readings: list[Callable[[Subgraph, Operator], bool]] = [has_dynamic_range_weights]
+        if not isinstance(self._target, Compiler):  # It may round those ops' inputs, as the CPU does.
+            readings.append(lambda *_: False)
         for kernel_set, in_float in itertools.product(self._kernel_sets, readings):
             with contextlib.suppress(InterpreterError):
                 references.append(self._on_cpu(inputs, kernel_set, in_float))
