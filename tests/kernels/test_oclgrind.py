@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -54,3 +55,33 @@ def test_every_template_is_watched():
 @pytest.mark.parametrize(("fault", "complaint"), [("overrun", "Invalid write"), ("race", "data race")])
 def test_a_planted_fault_is_seen(fault, complaint):
     assert complaint in watch(fault, CPU)[0]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "audio",
+        "detection",
+        "fourier",
+        "hadamard",
+        "landmarks",
+        "lookups",
+        "narrow_floats",
+        "packed_weights",
+        "scattering",
+        "stablehlo",
+    ],
+)
+def test_a_family_s_device_table_is_clean(family, tmp_path):
+    """Unoptimised, since Oclgrind cannot run all that its optimiser writes."""
+    here, log = Path(__file__).parent, tmp_path / "log"
+    oclgrind = ["oclgrind", "--data-races", "--build-options", "-cl-opt-disable", "--log", log]
+    tests = ["-p", "buffers_apart", "-k", "cpu-fp32 or gpu-fp32", here.parent / "ops" / f"test_{family}.py"]
+    result = subprocess.run(
+        [*oclgrind, sys.executable, "-m", "pytest", "--basetemp", tmp_path / "inner", *tests],
+        env=os.environ | {"PYTHONPATH": str(here), "TFLGPU_TEST_DEVICE": "Oclgrind"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert (result.returncode, log.read_text()) == (0, ""), result.stdout
