@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from tflgpu_core.errors import InvalidModelError, UnsafeModelError
 from tflgpu_core.graph.evaluate import evaluate, work_of
-from tflgpu_core.graph.expr import Array, Call, Expr, Iota, Literal, broadcast_shapes
+from tflgpu_core.graph.expr import Array, Call, Expr, Iota, Literal, Lookup, broadcast_shapes
 from tflgpu_core.graph.invariants import MAX_ELEMENTS, address_range
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_core.limits import MAX_RANK, Budget
@@ -34,6 +34,7 @@ from tflgpu_kernels.primitives.kinds import (
     Concat,
     Gather,
     MatMul,
+    Pair,
     Primitive,
     Reduce,
     Scatter,
@@ -57,10 +58,13 @@ def require_addressable(elements: int) -> None:
 
 
 class Builder:
-    def __init__(self, budget: Budget | None = None, *, for_converter: bool = False) -> None:
+    def __init__(
+        self, budget: Budget | None = None, *, for_converter: bool = False, in_integers: bool = False
+    ) -> None:
         self.budget = budget or Budget()
         # Its graphs then become TFLite ops, which do not sort, unpack weights or update in place.
         self.for_converter = for_converter
+        self.in_integers = in_integers  # Whether 8-bit ops compute as LiteRT does, or are imitated in float.
         self.source = -1  # The op being lowered.
         self._nodes: list[Node | Loop] = []
         self._positions: dict[Value, int] = {}
@@ -187,16 +191,21 @@ class Builder:
         def step_for(term: Expr) -> Step:
             if isinstance(term, Call):
                 return Step(term.function, term.dtype, tuple(map(visit, term.args)))
+            if isinstance(term, Lookup):
+                return Step("lookup", term.dtype, (visit(term.index),), slot_of(term.table))
             if isinstance(term, Literal):
                 return Step("literal", term.dtype, value=term.number)
             view = _broadcast_view(term.shape, len(shape))
             if isinstance(term, Iota):
                 return Step("index", term.dtype, view=view)
             assert isinstance(term, Array)
-            if term.value not in slots:
-                slots[term.value] = len(operands)
-                operands.append(term)
-            return Step("load", term.dtype, slot=slots[term.value], view=view)
+            return Step("load", term.dtype, slot=slot_of(term), view=view)
+
+        def slot_of(array: Array) -> int:
+            if array.value not in slots:
+                slots[array.value] = len(operands)
+                operands.append(array)
+            return slots[array.value]
 
         result = visit(expr)
         return self.emit(Map(shape, steps.formula(result)), operands, expr.dtype)
@@ -367,24 +376,27 @@ class Builder:
             x = x.reshape(*reduced)
         return x
 
-    def matmul(self, left: Array, right: Array) -> Array:
+    def matmul(self, left: Array, right: Array, zero_points: Pair | None = None) -> Array:
         """Multiplies matrices, broadcasting the leading axes.
 
         `left` is float32 or int32, and so are the sums. `right` may be narrower, and stays so in memory.
+        With `zero_points`, both have 8 bits and the sums are int32.
         """
         if min(left.rank, right.rank) < 2 or left.shape[-1] != right.shape[-2]:
             raise InvalidModelError(f"cannot multiply matrices {list(left.shape)} and {list(right.shape)}")
         batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
         rows, (depth, columns) = left.shape[-2], right.shape[-2:]
         if math.prod(right.shape[:-2]) == 1:
-            primitive = MatMul(1, math.prod(batch) * rows, depth, columns)
+            primitive = MatMul(1, math.prod(batch) * rows, depth, columns, zero_points)
         else:
-            primitive = MatMul(math.prod(batch), rows, depth, columns)
+            primitive = MatMul(math.prod(batch), rows, depth, columns, zero_points)
             left, right = (
                 self.compute(left, (*batch, rows, depth)),
                 self.compute(right, (*batch, depth, columns)),
             )
-        return self.emit(primitive, [left, right], left.dtype).reshape(*batch, rows, columns)
+        return self.emit(primitive, [left, right], INT32 if zero_points else left.dtype).reshape(
+            *batch, rows, columns
+        )
 
 
 @functools.lru_cache(maxsize=1024)

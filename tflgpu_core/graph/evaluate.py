@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import assert_never
 
 import numpy as np
@@ -13,6 +14,7 @@ from tflgpu_kernels.primitives.formula import DType, Map, NDArray, Shape, Step, 
 from tflgpu_kernels.primitives.functions import FUNCTIONS, convertible
 from tflgpu_kernels.primitives.kinds import (
     PANEL,
+    POSITION_BITS,
     Combiner,
     Concat,
     Conv,
@@ -72,6 +74,9 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
         case Fused():
             head = _evaluate(op.head, operands[: len(op.head.operand_sizes)])
             return _map(op.tail, operands, head.reshape(op.shape))
+        case Conv() | MatMul() | Depthwise() if op.zero_points:
+            centred = [x.astype(np.float64) - zero for x, zero in zip(operands, op.zero_points, strict=True)]
+            return _evaluate(replace(op, zero_points=None), centred).astype(np.int64).astype(np.int32)
         case Conv():
             return _conv(op, *operands)
         case MatMul():
@@ -85,6 +90,8 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
                 tap * row for tap, row in zip(taps, operands[1].reshape(op.window.taps, -1), strict=True)
             )
             return np.asarray(sum(products))
+        case Pool(combiner="add") if operands[0].itemsize == 1:
+            return _evaluate(op, [operands[0].astype(np.int32)])
         case Pool():
             taps = _taps(
                 operands[0].reshape(op.image), op.window, neutral_element(op.combiner, operands[0].dtype)
@@ -127,6 +134,8 @@ def _map(op: Map, operands: list[NDArray], head: NDArray | None) -> NDArray:
             value = head
         elif step.op == "literal":
             value = np.asarray(step.value)
+        elif step.op == "lookup":
+            value = operands[step.slot][values[step.args[0]].astype(np.uint8)]
         elif step.op == "cast":
             value = _before_cast(values[step.args[0]], step.dtype)
         else:
@@ -237,6 +246,9 @@ def _merge(op: Merge, keys: NDArray) -> NDArray:
 
 
 def _interpolate(image: NDArray, positions: NDArray, axis: int) -> NDArray:
+    if positions.dtype.kind == "i":
+        whole = 1 << POSITION_BITS
+        return np.asarray(_interpolate(image.astype(np.float64), positions / whole, axis) * whole, np.int32)
     positions = np.clip(positions, 0, image.shape[axis] - 1)
     low, high = (image.take(side(positions).astype(np.intp), axis) for side in (np.floor, np.ceil))
     return np.asarray(low + (high - low) * (positions % 1).reshape(-1, *[1] * (3 - axis)))

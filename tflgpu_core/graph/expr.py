@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.ir import Value
-from tflgpu_kernels.primitives.formula import BOOL, INT32, DType, NDArray, Shape
+from tflgpu_kernels.primitives.formula import BOOL, INT32, TABLE_SIZE, DType, NDArray, Shape
 from tflgpu_kernels.primitives.functions import FUNCTIONS
 
 
@@ -103,6 +103,14 @@ class Call(Expr):
 
 
 @dataclass(eq=False)
+class Lookup(Expr):
+    shape: Shape
+    dtype: DType
+    table: Array
+    index: Expr
+
+
+@dataclass(eq=False)
 class Literal(Expr):
     """A number in the kernel's text. Make one that differs between layers a constant, so they share code."""
 
@@ -158,6 +166,12 @@ def select(condition: Expr, if_true: Term, if_false: Term) -> Expr:
 def reinterpret(x: Expr, dtype: DType) -> Expr:
     """The bits of a 32-bit type as another, or those of complex64 as int64 and the reverse."""
     return Call(x.shape, dtype, "reinterpret", (x, Literal((), dtype, 0)))
+
+
+def lookup(table: Array, index: Expr) -> Expr:
+    """The entry of a constant table of 256 at the low byte of an integer, so that −1 gives the last."""
+    assert table.size == TABLE_SIZE and table.value.data is not None and index.dtype.kind in "iu"
+    return Lookup(index.shape, table.dtype, table, index)
 
 
 def clamp(x: Expr, lowest: Term, highest: Term) -> Expr:

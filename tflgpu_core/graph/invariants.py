@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tflgpu_core.errors import TflgpuError
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value, row_pitch
-from tflgpu_kernels.primitives.formula import Map
+from tflgpu_kernels.primitives.formula import TABLE_SIZE, Map
 from tflgpu_kernels.primitives.kinds import MAX_OPERANDS, Conv, Depthwise, Fused, Pool, Primitive, Resample
 
 # Kernels address with 32-bit integers.
@@ -93,6 +93,8 @@ def _formula_fault(formula: Map, node: Node) -> str | None:
     for position, step in enumerate(formula.steps):
         if any(arg >= position for arg in step.args):
             return "uses a step before it is computed"
+        if step.op == "lookup" and node.inputs[step.slot].size != TABLE_SIZE:
+            return "looks up a table of the wrong size"
         if step.op == "load" and step.view is not None:
             operand, span = node.inputs[step.slot], step.view.span(formula.shape)
             if operand.dtype != step.dtype:

@@ -62,5 +62,7 @@ def _step(step: Step, shape: Shape, operands: list[str]) -> str:
         return f"{source}[offset {step.view.offset}, strides {list(step.view.strides)}{box}]"
     if step.op == "literal":
         return str(step.value)
+    if step.op == "lookup":
+        return f"{operands[step.slot]}[v{step.args[0]}]"
     function = str(step.dtype) if step.op == "cast" else step.op
     return f"{function}({', '.join(f'v{arg}' for arg in step.args)})" if step.args else function

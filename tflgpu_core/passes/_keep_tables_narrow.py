@@ -27,9 +27,14 @@ def keep_tables_narrow(node: Node, context: Context) -> Node | None:
         return None
     steps = []
     for step in formula.steps:
-        if step.view is None:
+        if step.view is None and not step.reads_operand:
             steps.append(step)
-        elif step.op != "load" or step.view.box or not (step.slot or step.view.is_contiguous(formula.shape)):
+        elif (
+            step.op != "load"
+            or step.view is None
+            or step.view.box
+            or not (step.slot or step.view.is_contiguous(formula.shape))
+        ):
             return None
         elif step.slot:
             steps.append(step._replace(slot=step.slot + 1, view=View(0, (0,) * len(gather.shape))))

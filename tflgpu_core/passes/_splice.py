@@ -31,7 +31,7 @@ def splice(
     operands = list(leading)
 
     def renumbered(step: Step, old: Sequence[Value]) -> Step:
-        if step.op != "load":
+        if not step.reads_operand:
             return step
         if old[step.slot] not in operands:
             operands.append(old[step.slot])

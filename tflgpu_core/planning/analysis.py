@@ -54,8 +54,10 @@ def analyse_tangled(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape
     return Analysis(scope, [[reason] for _ in subgraph.operators], [() for _ in subgraph.operators])
 
 
-def _entry_scope(model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape]) -> Scope:
-    builder = Builder(model.new_budget())
+def _entry_scope(
+    model: Model, subgraph: Subgraph, shapes: Mapping[int, Shape], in_integers: bool = False
+) -> Scope:
+    builder = Builder(model.new_budget(), in_integers=in_integers)
     scope = Scope(model, subgraph, builder, Variables(builder))
     for index, shape in shapes.items():
         if subgraph.tensors[index].type in DTYPES:
@@ -71,7 +73,8 @@ def _analyse(
     doubted: Container[int],
 ) -> tuple[Analysis, set[int]]:
     """Also gives the ops that the engine itself refuses."""
-    profile, refused, scope = PROFILES[options.profile], set(), _entry_scope(model, subgraph, shapes)
+    profile, refused = PROFILES[options.profile], set()
+    scope = _entry_scope(model, subgraph, shapes, profile.in_integers)
     analysis = Analysis(scope, [], [])
     tangled = {
         graph: fault for graph in reachable(model, subgraph.operators) if (fault := data_flow_fault(graph))

@@ -17,6 +17,7 @@ class Profile:
     is_quantized: Callable[[Op], bool]  # Whether `quantized_ops=False` keeps an op on the CPU.
     max_partitions: int | None
     partitions_as_stock: bool
+    in_integers: bool  # Whether 8-bit ops compute as on the CPU. The stock delegate imitates them in float.
 
 
 def _has_quantized_activations(op: Op) -> bool:
@@ -31,7 +32,13 @@ def _is_quantized_for_stock(op: Op) -> bool:
 
 PROFILES = {
     "full": Profile(
-        lambda op: ((), ()), _has_quantized_activations, max_partitions=None, partitions_as_stock=False
+        lambda op: ((), ()),
+        _has_quantized_activations,
+        max_partitions=None,
+        partitions_as_stock=False,
+        in_integers=True,
     ),
-    "classic": Profile(judge, _is_quantized_for_stock, max_partitions=1, partitions_as_stock=True),
+    "classic": Profile(
+        judge, _is_quantized_for_stock, max_partitions=1, partitions_as_stock=True, in_integers=False
+    ),
 }

@@ -22,6 +22,8 @@ FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 COMPLEX64: DType = np.dtype(np.complex64)
 
+TABLE_SIZE = 256
+
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
@@ -71,7 +73,10 @@ class View(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One assignment of a formula. `op` is a key of `FUNCTIONS`, `cast`, or one of these leaves:
+    """One assignment of a formula. `op` is a key of `FUNCTIONS`, `cast`, `lookup`, or a leaf.
+
+    A `lookup` gives the entry of operand `slot`, a table of `TABLE_SIZE`, at the low byte of its argument.
+    The leaves are:
 
     - `load`: the element of operand `slot` at the address that `view` gives
     - `index`: that address itself
@@ -86,6 +91,10 @@ class Step(NamedTuple):
     slot: int = -1
     view: View | None = None
     value: float = 0
+
+    @property
+    def reads_operand(self) -> bool:
+        return self.op in ("load", "lookup")
 
 
 class StepList:

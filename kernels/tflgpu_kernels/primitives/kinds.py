@@ -2,6 +2,9 @@
 
 A primitive carries its own geometry and sees its operands as flat, row-major buffers. That is why the
 IR has no reshape. Each one gives the `shape` of its result, its `operand_sizes` and its `flops`.
+
+A product that has `zero_points` takes two 8-bit operands, subtracts a zero point from each, and gives
+int32 sums. A `Pool` or a `Reduce` may also add 8-bit values up as int32.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ Image = tuple[int, int, int, int]  # batch, height, width, channels
 Combiner = Literal["add", "mul", "max", "min"]
 
 PANEL = 16  # Columns of packed weights that lie side by side.
+POSITION_BITS = 11  # After the point, in the positions at which integers are resampled.
 
 
 def neutral_element(combiner: Combiner, dtype: DType) -> float:
@@ -65,6 +69,7 @@ class Conv:
     window: Window
     filters: int
     groups: int = 1
+    zero_points: Pair | None = None
 
     @property
     def depth(self) -> int:
@@ -92,6 +97,7 @@ class MatMul:
     rows: int
     depth: int
     columns: int
+    zero_points: Pair | None = None
 
     @property
     def shape(self) -> Shape:
@@ -163,6 +169,8 @@ class _PerChannel:
 class Depthwise(_PerChannel):
     """Each channel of an image times its own weights, `[height, width, channels]`."""
 
+    zero_points: Pair | None = None
+
     @property
     def operand_sizes(self) -> Shape:
         return math.prod(self.image), self.window.taps * self.image[3]
@@ -189,9 +197,10 @@ class Pool(_PerChannel):
 
 @dataclass(frozen=True)
 class Resample:
-    """Bilinear samples of an image, at one float position per output row and one per output column.
+    """Bilinear samples of an image, at one position per output row and one per output column.
 
-    The four neighbours of a position are clamped to the image.
+    The four neighbours of a position are clamped to the image. An image of 8-bit integers takes int32
+    positions in fixed point, and gives int32 samples with twice their `POSITION_BITS` after the point.
     """
 
     image: Image

@@ -36,7 +36,7 @@ class Epilogue:
     @property
     def pointers(self) -> dict[str, int]:
         """The operands that the formula reads, by the names it gives them."""
-        return {f"in{step.slot}": step.slot for step in self.tail.steps if step.op == "load"}
+        return {f"in{step.slot}": step.slot for step in self.tail.steps if step.reads_operand}
 
     @property
     def head_type(self) -> str | None:
@@ -64,6 +64,10 @@ class Epilogue:
             return self._leaf(step, step.view)
         arguments = [f"v{arg}" for arg in step.args]
         source = self.tail.steps[step.args[-1]].dtype
+        if step.op == "lookup":
+            indices = (f"{_c.lane(arguments[0], lane, self.lanes)} & 255" for lane in range(self.lanes))
+            entries = (_c.load(f"in{step.slot}", at, self.operands[step.slot], 1, False) for at in indices)
+            return f"({self._type(step.dtype)})({', '.join(entries)})"
         if step.op == "cast":
             if step.dtype == BOOL:
                 return self._boolean(f"{arguments[0]} != ({self._type(source)})0", source)

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from tflgpu_kernels.primitives.formula import INT32, Map, Step, View
-from tflgpu_kernels.primitives.kinds import Concat, Gather, Merge, Resample, Scan, Scatter
+from tflgpu_kernels.primitives.kinds import POSITION_BITS, Concat, Gather, Merge, Resample, Scan, Scatter
 from tflgpu_kernels.schedules._grid import choose_lanes, make_grid
 from tflgpu_kernels.schedules.kernel import Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import render
@@ -53,7 +53,8 @@ def schedule_scatter(primitive: Scatter, spec: KernelSpec) -> Kernel:
 def schedule_resample(primitive: Resample, spec: KernelSpec) -> Kernel:
     grid = make_grid(math.prod(primitive.shape[:-1]), primitive.shape[-1], spec.traits, cost=10)
     pointers = {"x": 0, "ys": 1, "xs": 2}
-    return render("resample", "resample.cl", spec, grid.launch, pointers, grid=grid, op=primitive)
+    one = 1 if spec.operands[0].dtype.kind == "f" else 1 << POSITION_BITS
+    return render("resample", "resample.cl", spec, grid.launch, pointers, grid=grid, op=primitive, one=one)
 
 
 def schedule_scan(primitive: Scan, spec: KernelSpec) -> Kernel:

@@ -99,7 +99,7 @@ def find_chains(graph: Graph, nodes: list[Node | Loop], traits: DeviceTraits) ->
         return (
             first.output in private
             and second.inputs[0] is first.output
-            and not any(step.op == "load" and not step.slot for step in tail)
+            and not any(step.reads_operand and not step.slot for step in tail)
         )
 
     grouped: list[Node | Loop | Links] = []
