@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from tflgpu_kernels.primitives.kinds import Conv, MatMul, PackedMatMul, Window
+from tflgpu_kernels.primitives.kinds import Conv, MatMul, PackedMatMul, Pair, Window
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Product:
     filters: int  # Per group.
     weights_per_image: bool
     packing: PackedMatMul | None = None
+    zero_points: Pair | None = field(default=None, compare=False)  # They are no part of a kernel's text.
 
     @property
     def depth(self) -> int:
@@ -52,17 +53,16 @@ class Product:
 def as_product(primitive: Conv | MatMul | PackedMatMul, keep_lines: bool = False) -> Product:
     if not isinstance(primitive, Conv):
         batch, rows = primitive.batch, primitive.rows
-        window = Window((1, 1), (1, rows))
-        packing = primitive if isinstance(primitive, PackedMatMul) else None
-        sizes = primitive.depth, primitive.columns
-        return Product(
-            "packedmatmul" if packing else "matmul", batch, 1, rows, window, 1, *sizes, batch > 1, packing
-        )
+        sizes = batch, 1, rows, Window((1, 1), (1, rows)), 1, primitive.depth, primitive.columns, batch > 1
+        if isinstance(primitive, PackedMatMul):
+            return Product("packedmatmul", *sizes, packing=primitive)
+        return Product("matmul", *sizes, zero_points=primitive.zero_points)
     images, height, width, channels = primitive.image
     window, groups = primitive.window, primitive.groups
     if window == Window((1, 1), (height, width)) and not keep_lines:
         images, height, width = 1, 1, images * height * width
         window = Window((1, 1), (1, width))
+    per_group = channels // groups, primitive.filters // groups
     return Product(
-        "conv", images, height, width, window, groups, channels // groups, primitive.filters // groups, False
+        "conv", images, height, width, window, groups, *per_group, False, None, primitive.zero_points
     )

@@ -9,6 +9,8 @@ import numpy as np
 from tflgpu_kernels.primitives.formula import NDArray, ceil_div
 from tflgpu_kernels.primitives.kinds import Pair
 from tflgpu_kernels.schedules._grid import choose_lanes, cpu_items
+from tflgpu_kernels.schedules._integer_product_cpu import has_dot_products, schedule_integer_product
+from tflgpu_kernels.schedules._integers import zero_point_rows
 from tflgpu_kernels.schedules._product import Product
 from tflgpu_kernels.schedules._register_tiles import pack_weights, rank_tiles
 from tflgpu_kernels.schedules._window import strip_starts
@@ -26,6 +28,8 @@ def _unroll(channels: int) -> int:
 
 
 def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
+    if product.zero_points and has_dot_products(product, spec):
+        return schedule_integer_product(product, product.zero_points, spec)
     window, traits = product.window, spec.traits
     lanes = choose_lanes(product.filters, traits)
     vectors = ceil_div(product.filters, lanes)
@@ -61,7 +65,9 @@ def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
         if window.position(1, pixel, 0) < 0
         or window.position(1, starts[-1] + pixel, window.size[1] - 1) >= product.width
     }
-    if guarded:
+    if product.zero_points:
+        pointers |= zero_point_rows(product.zero_points, spec, product.channels)
+    elif guarded:
         pointers["zeros"] = np.zeros(product.channels, image.dtype)
     return render(
         product.kind,

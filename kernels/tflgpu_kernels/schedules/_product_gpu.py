@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tflgpu_kernels.primitives.formula import FLOAT16, ceil_div
+import numpy as np
+
+from tflgpu_kernels.primitives.formula import FLOAT16, INT32, NDArray, ceil_div
+from tflgpu_kernels.primitives.kinds import Pair
 from tflgpu_kernels.schedules._grid import ceil_power_of_two, choose_lanes, floor_power_of_two, make_grid
+from tflgpu_kernels.schedules._integers import SignedWeights, zero_point_rows
 from tflgpu_kernels.schedules._product import Product
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import Launch, render
@@ -106,12 +110,37 @@ def rank_tilings(product: Product, traits: DeviceTraits) -> list[Direct | Tiled]
     return list(dict.fromkeys([choose_tiling(product, traits), *tiled, *direct]))
 
 
+def _takes_words(product: Product, spec: KernelSpec) -> bool:
+    """Whether four channels of 8 bits can count as one, whose product is a dot product."""
+    return product.channels % 4 == 0 and spec.operands[1].data is not None and not spec.traits.staged
+
+
+def _words(product: Product, zero_points: Pair, spec: KernelSpec) -> dict[str, int | NDArray]:
+    """Both operands become signed. Taps outside read the input's zero point, which `starts` takes off."""
+    image, weights = spec.operands[:2]
+    assert weights.data is not None
+    signed = SignedWeights.of(weights.data, zero_points[1], product.weight_sets, product.depth)
+    input_zero = zero_points[0] - 128 * (image.dtype.kind == "u")
+    zero_words = np.repeat(np.array([input_zero, signed.zero_point], np.int8), 4).view(INT32)
+    pointers: dict[str, int | NDArray] = {
+        "weights": signed.words(4),
+        "starts": signed.starts(input_zero),
+        "outside_word": zero_words[:1],
+    }
+    return pointers | ({"zero_word": zero_words[1:]} if signed.zero_point else {})
+
+
 def schedule_on_gpu(product: Product, spec: KernelSpec) -> Kernel:
+    pointers = dict[str, int | NDArray](product.pointers)
+    in_words = bool(product.zero_points) and _takes_words(product, spec)
+    if product.zero_points and in_words:
+        pointers |= _words(product, product.zero_points, spec)
+        product = replace(product, channels=product.channels // 4)
+    elif product.zero_points:
+        pointers |= zero_point_rows(product.zero_points, spec)
     if spec.traits.staged:
         grid = make_grid(product.images * product.width, product.filters, spec.traits)
-        return render(
-            product.kind, "product_staged.cl", spec, grid.launch, product.pointers, op=product, grid=grid
-        )
+        return render(product.kind, "product_staged.cl", spec, grid.launch, pointers, op=product, grid=grid)
     candidates = rank_tilings(product, spec.traits)
     tiling = candidates[spec.choice]
     lanes = choose_lanes(product.filters, spec.traits)
@@ -130,7 +159,8 @@ def schedule_on_gpu(product: Product, spec: KernelSpec) -> Kernel:
         template,
         spec,
         Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
-        product.pointers,
+        pointers,
+        in_words=in_words,
         in_half=spec.traits.half_arithmetic and all(each.dtype == FLOAT16 for each in spec.operands[:2]),
         choices=len(candidates),
         op=product,

@@ -15,8 +15,13 @@ _MAX_VECTORS = 8
 _PIPELINE_DEPTH = 8
 
 
-def rank_tiles(width: int, vectors: int, traits: DeviceTraits) -> list[tuple[int, int]]:
-    """The (pixels, vectors) tiles that take the fewest issue slots, padding included."""
+def rank_tiles(
+    width: int, vectors: int, traits: DeviceTraits, spare: int = 0, per_pixel: int = 0
+) -> list[tuple[int, int]]:
+    """The (pixels, vectors) tiles that take the fewest issue slots, padding included.
+
+    They leave `spare` registers, and `per_pixel` more for each pixel.
+    """
 
     def cost(tile: tuple[int, int]) -> float:
         strip, block = tile
@@ -29,7 +34,7 @@ def rank_tiles(width: int, vectors: int, traits: DeviceTraits) -> list[tuple[int
         for strip in range(1, min(width, _MAX_STRIP) + 1)
         # At least two vectors, so that the overlapping pair belongs to one work-item.
         for block in range(min(vectors, 2), min(vectors, _MAX_VECTORS) + 1)
-        if strip * block + (block if strip > 1 else 0) + 1 <= registers
+        if strip * (block + per_pixel) + (block if strip > 1 else 0) + 1 + spare <= registers
     ]
     return sorted(tiles, key=cost)[:_CANDIDATES]
 

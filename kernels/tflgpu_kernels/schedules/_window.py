@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tflgpu_kernels.primitives.formula import ceil_div
-from tflgpu_kernels.primitives.kinds import Depthwise, Pool, Window
+import numpy as np
+
+from tflgpu_kernels.primitives.formula import NDArray, ceil_div
+from tflgpu_kernels.primitives.kinds import Depthwise, Pair, Pool, Window
 from tflgpu_kernels.schedules._grid import choose_lanes, make_grid
+from tflgpu_kernels.schedules._integers import SignedWeights, zero_point_rows
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import render
 
@@ -48,6 +51,29 @@ def _columns(window: Window, strip: int, taps: int) -> dict[int, list[tuple[int,
     return dict(sorted(readers.items()))
 
 
+def _pairs_lines(primitive: Depthwise, spec: KernelSpec) -> bool:
+    return (
+        spec.traits.schedule == "cpu"
+        and spec.operands[1].data is not None
+        and primitive.image[3] >= 4
+        and primitive.window.size[1] <= _MAX_UNROLLED_WIDTH
+        and 1 < primitive.window.size[0] <= _MAX_UNROLLED_WIDTH
+    )
+
+
+def _paired_weights(primitive: Depthwise, zero_points: Pair, spec: KernelSpec) -> dict[str, int | NDArray]:
+    (image, weights), window = spec.operands[:2], primitive.window
+    assert weights.data is not None
+    by_tap = SignedWeights.of(weights.data, zero_points[1], 1, window.taps)
+    by_line = SignedWeights.of(weights.data, zero_points[1], 1, window.size[0])
+    return {
+        "weights": by_line.words(2),
+        "starts": by_tap.starts(zero_points[0]),
+        "x_zero": np.full(math.prod(primitive.image[2:]), zero_points[0], image.dtype),
+        **by_tap.pointers,
+    }
+
+
 def schedule_window(primitive: Depthwise | Pool, spec: KernelSpec) -> Kernel:
     window = primitive.window
     batch, _, width, channels = primitive.image
@@ -62,12 +88,20 @@ def schedule_window(primitive: Depthwise | Pool, spec: KernelSpec) -> Kernel:
     if spec.by_line:
         grid = replace(grid, rows_per_item=len(starts), vectors_per_item=grid.vectors)
     weighted = isinstance(primitive, Depthwise)
+    template, pointers = "window.cl", dict[str, int | NDArray](x=0)
+    if isinstance(primitive, Depthwise):
+        pointers["weights"] = 1
+        if primitive.zero_points and _pairs_lines(primitive, spec):
+            template = "integer_depthwise_cpu.cl"
+            pointers |= _paired_weights(primitive, primitive.zero_points, spec)
+        elif primitive.zero_points:
+            pointers |= zero_point_rows(primitive.zero_points, spec)
     return render(
         "depthwise" if weighted else "pool",
-        "window.cl",
+        template,
         spec,
         grid.launch,
-        {"x": 0, "weights": 1} if weighted else {"x": 0},
+        pointers,
         choices=len(candidates),
         grid=grid,
         ring=spec.ring,

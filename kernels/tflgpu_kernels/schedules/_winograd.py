@@ -31,6 +31,7 @@ def winograd_pays(product: Product, spec: KernelSpec) -> bool:
     window = product.window
     return (
         spec.traits.is_cpu
+        and not product.zero_points
         and spec.operands[1].data is not None
         and (window.size, window.stride, window.dilation, product.groups) == ((3, 3), (1, 1), (1, 1), 1)
         and _MIN_CHANNELS <= product.channels <= _MAX_CHANNELS

@@ -58,6 +58,7 @@ def _fits(conv: Conv, between: Shape, lines: int, traits: DeviceTraits) -> bool:
     return (
         traits.schedule == "cpu"
         and conv.groups == 1
+        and not conv.zero_points  # Bytes take little room in the caches.
         and 4 * conv.operand_sizes[1] <= _MAX_WEIGHT_BYTES
         and 4 * math.prod(between) >= _MIN_TENSOR_BYTES
         and 4 * lines * math.prod(between[2:]) <= _MAX_RING_BYTES

@@ -8,6 +8,8 @@ from typing import Literal
 from tflgpu_kernels.primitives.formula import DType, Map, NDArray, Shape, View
 
 Schedule = Literal["cpu", "gpu"]
+# Instructions that multiply four pairs of bytes and add them up. `dots.cl` spells each.
+ByteDot = Literal["avx512_vnni", "avx_vnni", "khr", "arm", "amd", "nvidia"]
 
 # Stands for a kernel's name in its source, so that equal kernels have equal text.
 NAME = "KERNEL"
@@ -27,6 +29,11 @@ class DeviceTraits:
     dispatched: bool = False  # Whether one launch runs many kernels; see `dispatch.py`.
     shares_weights: bool = False  # Whether weights must be laid out alike for every tile.
     staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
+    byte_dot: ByteDot | None = None
+
+    @property
+    def has_vnni(self) -> bool:
+        return self.byte_dot in ("avx512_vnni", "avx_vnni")
 
 
 @dataclass(frozen=True, eq=False)

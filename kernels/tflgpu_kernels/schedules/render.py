@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +26,9 @@ TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
     auto_reload=False,
 )
+
+
+_DOT = re.compile(r"dot_[a-z]+(\d+)\(")
 
 
 @dataclass(frozen=True)
@@ -113,9 +117,12 @@ def _source(template: str, frame: _Frame, /, **values: Hashable) -> str:
         aligned: bool = launch.aligned,
         via: str = "",
     ) -> str:
+        """An operand of a product, less the zero point that the pointer `<name>_zero` may give it."""
         if in_half:
             return _c.read(via or pointer, str(address), "half", lanes, aligned)
         text = load(pointer, address, lanes, aligned, via)
+        if f"{pointer}_zero" in dtypes:
+            return f"({text} - (int){pointer}_zero[0])"
         return _c.convert(text, _c.register(dtypes[pointer]), _c.register(computed), lanes)
 
     def combine(combiner: Combiner, left: str, right: str, lanes: int = launch.lanes) -> str:
@@ -167,5 +174,8 @@ def link(kernels: Sequence[Kernel], traits: DeviceTraits, dispatched: bool = Fal
             n for n in (1, 2, 4, 8, 16) if any(f"nearest_half{n}(" in source for source in names)
         ],
     )
+    dots = {int(lanes) for source in names for lanes in _DOT.findall(source)}
+    if dots:
+        prelude += fill("dots.cl", is_cpu=traits.is_cpu, byte_dot=traits.byte_dot, lanes=dots)
     definitions = [source.replace(NAME, name) for source, name in names.items()]
     return "\n".join([prelude, *definitions]), [names[kernel.source] for kernel in kernels]

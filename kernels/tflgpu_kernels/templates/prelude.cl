@@ -26,11 +26,13 @@ UNALIGNED_ALL(float) UNALIGNED_ALL(long) UNALIGNED_ALL(int) UNALIGNED_ALL(uint)
 UNALIGNED_ALL(short) UNALIGNED_ALL(ushort) UNALIGNED_ALL(char) UNALIGNED_ALL(uchar)
 #define LOAD(T, N, p) (*(__global const unaligned_##T##N *)(p))
 #define STORE(T, N, p, v) (*(__global unaligned_##T##N *)(p) = (v))
+#define STORE_PRIVATE(T, N, p, v) (*(unaligned_##T##N *)(p) = (v))
 #define CONVERT(T, v) __builtin_convertvector(v, T)
 {% include "inline_math.cl" %}
 #else
 #define LOAD(T, N, p) vload##N(0, p)
 #define STORE(T, N, p, v) vstore##N(v, 0, p)
+#define STORE_PRIVATE STORE
 #define CONVERT(T, v) convert_##T(v)
 #define EXP exp
 #define TANH tanh

@@ -48,7 +48,7 @@
 {% for i in range(strip) %}
 {% set address = "x + (at + %d)" % (i * window.stride[1] * pixel_size) %}
         __global const {{ storage.x }} *pixel{{ i }} =
-            {{- " WITHIN(ix + %d, %d) ? %s : zeros" % (i * window.stride[1], op.width, address) if i in guarded else " " + address }};
+            {{- " WITHIN(ix + %d, %d) ? %s : %s" % (i * window.stride[1], op.width, address, "zeros" if "zeros" in storage else "x_zero") if i in guarded else " " + address }};
 {% endfor %}
         #pragma unroll {{ unroll }}
         for (long c = 0; c < {{ op.channels }}; ++c) {
@@ -56,7 +56,7 @@
           const {{ vector }} w{{ j }} = {{ load_factor("weights", "c * %d + %s" % (weight_row, "vector%d" % j if by_vector else j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
 {% endfor %}
 {% for i in range(strip) %}
-          const {{ scalar }} x{{ i }} = {{ load("x", "c", 1, via="pixel%d" % i) }};
+          const {{ scalar }} x{{ i }} = {{ load_factor("x", "c", 1, via="pixel%d" % i) }};
 {% for j in range(block) %}
           acc{{ i }}_{{ j }} += x{{ i }} * w{{ j }};
 {% endfor %}

@@ -66,3 +66,21 @@
 {{ "WITHIN(top%d + dy, %d)" % (i, op.height) if op.window.leaves(0, op.height) else "true" }}
 {{- " && WITHIN(left%d + dx, %d)" % (i, op.width) if op.window.leaves(1, op.width) else "" }}
 {%- endmacro %}
+
+{# `count` neighbouring inputs of pixel `i`. `in_words`, each is four signed bytes. #}
+{% macro inputs_at(op, i, count, in_depth) -%}
+{% set type, at = vector_of(factor, count), "start%d + within" % i %}
+{% if in_words %}
+{% set words = "((__global const int *)x)" %}
+{% set loaded = "LOAD_ALIGNED(int, %d, %s + (%s))" % (count, words, at) if count > 1 else "%s[%s]" % (words, at) %}
+!({{ in_depth }}) ? ({{ type }})0 : {{ in_image(op, i) }} ? {{ loaded }}{{ " ^ ~0x7F7F7F7F" if storage.x == "uchar" }} : ({{ type }})outside_word[0]
+{%- else %}
+{{ in_depth }} && {{ in_image(op, i) }} ? {{ load_factor("x", at, count) }} : ({{ type }})0
+{%- endif %}
+{%- endmacro %}
+
+{# The result for a vector of filters. `excess` is what the weights' zero point has added to the sums. #}
+{% macro corrected(op, sums, filter, excess=none) -%}
+{{ sums }}{{ " - " + excess if excess and "zero_word" in storage }}
+{{- " + " + load("starts", "set * %d + %s" % (op.groups * op.filters, filter)) if in_words and filter }}
+{%- endmacro %}

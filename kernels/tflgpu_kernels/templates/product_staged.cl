@@ -8,7 +8,7 @@
       {{ vector }} total = 0;
       #pragma unroll 8
       for (int k = 0; k < {{ op.depth }}; ++k)
-        total += {{ load("x", "row * %d + k" % op.depth, 1) }} * ({{ weights_at(op, "k") }});
+        total += {{ load_factor("x", "row * %d + k" % op.depth, 1) }} * ({{ weights_at(op, "k") }});
       {{ finish("row", "col", "total") }}
 {% endcall %}
 {% endblock %}

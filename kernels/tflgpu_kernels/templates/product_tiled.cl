@@ -2,7 +2,7 @@
    A work-item's outputs are 4×4 blocks spread across the tile, so that local reads do not conflict.
    In half arithmetic only the sums of one stage are halves. #}
 {% extends "kernel.cl" %}
-{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, in_image, locate_weights, weights_at with context %}
+{% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, inputs_at, corrected, locate_weights, weights_at with context %}
 {% block body %}
 {% set factors = factor + "4" %}
 {% set sums = "acc" if factor == scalar else "part" %}
@@ -36,12 +36,15 @@
 {% endfor %}
 {% endmacro %}
 {{ zeros(vector, "acc") -}}
+{% for i in range(tiling.item_pixels) if "zero_word" in storage %}
+  int excess{{ i }} = 0;
+{% endfor %}
 
 {% macro fetch(stage) %}
     const int k = {{ stage }} * {{ tiling.step }} + x_k;
 {{ locate_tap(op, "k") -}}
 {% for i in range(x_fetches) %}
-    x_next{{ i }} = k < {{ op.depth }} && {{ in_image(op, i) }} ? {{ load_factor("x", "start%d + within" % i) }} : ({{ factors }})0;
+    x_next{{ i }} = {{ inputs_at(op, i, 4, "k < %d" % op.depth) }};
 {% endfor %}
 {% for i in range(w_fetches) %}
 {% set k = "(%s * %d + w_k + %d)" % (stage, tiling.step, i * items // vectors) %}
@@ -79,8 +82,15 @@
       const {{ factors }} x{{ b }} = x_tile[side][c][my_down + {{ b * down }}];
 {% for i in range(4) %}
 {% for j in range(col_blocks) %}
+{% if in_words %}
+      acc{{ b * 4 + i }}_{{ j }} = dot_bytes4(acc{{ b * 4 + i }}_{{ j }}, x{{ b }}.s{{ i }}, w{{ j }});
+{% else %}
       {{ sums }}{{ b * 4 + i }}_{{ j }} += x{{ b }}.s{{ i }} * w{{ j }};
+{% endif %}
 {% endfor %}
+{% if "zero_word" in storage %}
+      excess{{ b * 4 + i }} = dot_bytes1(excess{{ b * 4 + i }}, x{{ b }}.s{{ i }}, zero_word[0]);
+{% endif %}
 {% endfor %}
 {% endfor %}
     }
@@ -98,7 +108,7 @@
 {% set pixel = "first_pixel + %d" % (i // 4 * down * 4 + i % 4) %}
 {% set filter = "first_filter + %d" % (j * across * 4) %}
   if ({{ pixel }} < {{ op.pixels }} && {{ filter }} < {{ op.filters }})
-    {{ finish("first_row + " + pixel, "first_col + " + filter, "acc%d_%d" % (i, j)) }}
+    {{ finish("first_row + " + pixel, "first_col + " + filter, corrected(op, "acc%d_%d" % (i, j), "first_col + " + filter, "excess%d" % i)) }}
 {% endfor %}
 {% endfor %}
 {% endblock %}

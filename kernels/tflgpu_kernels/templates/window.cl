@@ -1,19 +1,11 @@
 {# Depthwise convolution and pooling. A `row` of the grid is a strip of outputs within one line. #}
 {% extends "kernel.cl" %}
 {% from "grid.cl" import each_vector with context %}
+{% from "strips.cl" import locate_strip, finish_strip with context %}
 {% block body %}
 {% set _, height, width, channels = op.image %}
 {% set window = op.window %}
-{% set out_height, out_width = window.output %}
-{% set per_row %}
-    const int line = (uint)row / {{ strips }};
-    const int image = (uint)line / {{ out_height }};
-    const int first = (row - line * {{ strips }}) * {{ strip }};
-    const int ox = MIN(first, {{ out_width - strip }});
-    const int top = (line - image * {{ out_height }}) * {{ window.stride[0] }} - {{ window.before[0] }};
-    const int left = ox * {{ window.stride[1] }} - {{ window.before[1] }};
-{% endset %}
-{% call each_vector(grid, per_row) %}
+{% call each_vector(grid, locate_strip(window, strip, strips)) %}
 {% for output in range(strip) %}
       {{ vector }} acc{{ output }} = {{ neutral(combiner) }};
 {% endfor %}
@@ -33,13 +25,13 @@
 {% if weighted %}
           const long tap = (ky * {{ window.size[1] }} + kx) * {{ channels }} + col;
 {% for tap in range(unrolled) %}
-          const {{ vector }} w{{ tap }} = {{ load("weights", "tap + %d" % (tap * channels)) }};
+          const {{ vector }} w{{ tap }} = {{ load_factor("weights", "tap + %d" % (tap * channels)) }};
 {% endfor %}
 {% endif %}
           {{ vector }} value;
 {% for column, readers in columns %}
           value = inside{{ " && WITHIN(ix + %d, %d)" % (column, width) if column in guarded else "" }}
-              ? {{ load("x", "at + %d" % (column * channels)) }} : ({{ vector }})({{ neutral(combiner) }});
+              ? {{ load_factor("x", "at + %d" % (column * channels)) }} : ({{ vector }})({{ neutral(combiner) }});
 {% for output, tap in readers %}
 {% if weighted %}
           acc{{ output }} += value * w{{ tap }};
@@ -50,9 +42,6 @@
 {% endfor %}
         }
       }
-{% for output in range(strip) %}
-      {{ "if (ox == first) " if output < -out_width % strip else "" -}}
-      {{ finish("line * %d + ox + %d" % (out_width, output), "col", "acc%d" % output) }}
-{% endfor %}
+{{ finish_strip(window, strip) -}}
 {% endcall %}
 {% endblock %}

@@ -15,6 +15,7 @@ from tflgpu_core.targets.opencl.codegen.calls import Chooser
 from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Repeat
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime.binaries import TemplateCache, built
+from tflgpu_core.targets.opencl.runtime.byte_dots import byte_dot_of, vnni_of_host
 from tflgpu_core.targets.opencl.runtime.executor import Executor
 from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher, Launcher
 from tflgpu_core.targets.opencl.runtime.residents import Residents
@@ -39,7 +40,9 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
     kind = int(device.type)
     is_cpu = bool(kind & cl.device_type.CPU) and not kind & cl.device_type.GPU
     chosen = cast(Schedule, schedule or ("cpu" if is_cpu else "gpu"))
-    is_pocl = device.platform.name == "Portable Computing Language"
+    on_x86 = (
+        is_cpu and device.platform.name == "Portable Computing Language" and platform.machine() == "x86_64"
+    )
     return DeviceTraits(
         chosen,
         is_cpu,
@@ -48,7 +51,8 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
         min(device.max_work_group_size, device.max_work_item_sizes[0]),
         device.local_mem_size,
         "cl_khr_fp16" in device.extensions.split(),
-        dispatched=chosen == "cpu" and is_cpu and is_pocl and platform.machine() == "x86_64",
+        dispatched=chosen == "cpu" and on_x86,
+        byte_dot=vnni_of_host() if on_x86 else byte_dot_of(device),
     )
 
 

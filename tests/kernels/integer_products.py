@@ -1,0 +1,40 @@
+"""Products of 8-bit operands, on the shapes that each schedule treats apart."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tflgpu_kernels.primitives.formula import INT32
+from tflgpu_kernels.primitives.kinds import Conv, Depthwise, MatMul, Pool, Resample, Window
+
+_STRIDED = Window((3, 3), (3, 7), stride=(2, 2), before=(1, 1))
+_DILATED = Window((2, 5), (6, 9), dilation=(3, 2), before=(1, 4))
+# The primitive, the operands' type, their zero points, and whether the weights are constant.
+_PRODUCTS = [
+    (Conv((2, 5, 13, 3), _STRIDED, 32), "int8", (-128, 0), True),
+    (Conv((1, 6, 9, 24), _DILATED, 38, groups=2), "uint8", (3, 171), True),
+    (Conv((1, 7, 9, 64), Window((2, 2), (7, 9), before=(1, 0)), 52), "uint8", (255, 0), True),
+    (Conv((1, 5, 13, 5), _STRIDED, 3), "int8", (127, -7), True),
+    (MatMul(2, 11, 37, 21), "uint8", (130, 9), False),
+    (MatMul(2, 1, 260, 5), "int8", (-3, 0), True),
+    (Depthwise((2, 5, 13, 19), _STRIDED), "int8", (-128, 0), True),
+    (Depthwise((1, 6, 9, 5), _DILATED), "uint8", (200, 255), True),
+    (Depthwise((1, 5, 13, 8), _STRIDED), "int8", (5, -6), False),
+]
+
+
+def integer_products(b, given, rng):
+    """A quarter of the values are the extremes, at which an instruction that saturates would show."""
+
+    def draw(size, dtype):
+        limits = np.iinfo(dtype)
+        return rng.integers(limits.min - 43, limits.max + 43, size).clip(limits.min, limits.max).astype(dtype)
+
+    for primitive, dtype, zero_points, is_constant in _PRODUCTS:
+        x, weights = (draw(size, dtype) for size in primitive.operand_sizes)
+        operands = [given(x), (b.constant if is_constant else given)(weights)]
+        sums = b.emit(replace(primitive, zero_points=zero_points), operands, INT32)
+        yield b.compute(sums + b.constant(rng.integers(-99, 99, sums.shape[-1], INT32)))
+    yield b.emit(Pool((1, 5, 13, 10), _STRIDED, "add"), [given(draw(650, "uint8"))], INT32)
+    positions = [b.constant(rng.integers(-999, 9999, count, INT32)) for count in (5, 3)]
+    yield b.emit(Resample((2, 3, 4, 9), (5, 3)), [given(draw(216, "int8")), *positions], INT32)
