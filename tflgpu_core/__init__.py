@@ -1,5 +1,6 @@
 """Runs .tflite models on OpenCL, and converts them for LiteRT's GPU. Only `__all__` is public."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,8 @@ if TYPE_CHECKING:
     from tflgpu_core._api import compile_model, convert_model, register_custom_op
 
 __all__ = ["OperandError", "TflgpuError", "compile_model", "convert_model", "register_custom_op"]
+
+IMPORTED_AT_NS = time.time_ns()  # A source file that is newer may not be the one that runs.
 
 
 def __getattr__(name: str) -> object:

@@ -53,6 +53,11 @@ def load_installed(names: set[str]) -> None:
             register_custom_op(entry.name, function)
 
 
+def any_defined_by_user(names: set[str]) -> bool:
+    load_installed(names)
+    return any(map(_is_registered, names))
+
+
 def _is_registered(name: str) -> bool:
     definition = DEFINITIONS.get((True, name))
     return definition is not None and isinstance(definition.lowering, functools.partial)

@@ -72,6 +72,11 @@ _LARGE_OPTIONS = SimpleNamespace(offset=9, size=10)  # Also of an operator.
 
 
 def read_model(source: ModelSource, limits: Limits = DEFAULT_LIMITS) -> Model:
+    return parse_model(*open_model(source, limits), limits)
+
+
+def open_model(source: ModelSource, limits: Limits) -> tuple[Content, Path | None]:
+    """Gives the bytes of what starts like a model, and the path if it has one."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise UsageError(f"a model is a path or bytes, not {type(source).__name__}")
     if isinstance(source, str | os.PathLike):
@@ -83,6 +88,10 @@ def read_model(source: ModelSource, limits: Limits = DEFAULT_LIMITS) -> Model:
         raise InvalidModelError("the file is empty")
     if content[4:8] != b"TFL3":
         raise InvalidModelError(f"not a TFLite model: {describe_foreign(content)}")
+    return content, path
+
+
+def parse_model(content: Content, path: Path | None, limits: Limits) -> Model:
     try:
         root = _root(content, limits)
         model = Model(content, _subgraphs(root), _signatures(root), limits, path)
