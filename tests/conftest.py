@@ -11,6 +11,8 @@ from tflgpu_core.targets.opencl.runtime.devices import choose_device
 
 # Tests move the cache folder, but share the adapter that is installed in the real one.
 os.environ["TFLGPU_ADAPTER_DIR"] = str(software_folder())
+# Tests patch the compiler, which no key can know of. The tests of this cache switch it on again.
+os.environ["TFLGPU_MODEL_CACHE_MIB"] = "0"
 
 
 @pytest.fixture(scope="session")

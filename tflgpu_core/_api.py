@@ -21,10 +21,9 @@ from tflgpu_core.options import (
     OpChoice,
     PlanOptions,
 )
-from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.targets.opencl.runtime.devices import choose_device
 from tflgpu_core.targets.opencl.target import OpenCl
-from tflgpu_core.tflite.reader import ModelSource, read_model
+from tflgpu_core.tflite.reader import ModelSource, open_model, read_model
 
 
 def compile_model(
@@ -65,15 +64,13 @@ def compile_model(
         raise UsageError(f"tune is True, False or a number of seconds, not {tune!r}")
     tune_seconds = None if tune is False else TUNE_SECONDS if tune is True else float(tune)
     options = BuildOptions(precision, schedule, tune_seconds)
-    parsed, chosen = read_model(model, Limits.of(limits)), choose_device(device)
+    bounds = Limits.of(limits)
+    (content, path), chosen = open_model(model, bounds), choose_device(device)
     largest = chosen.max_allocation_bytes
-    plan = make_plan(
-        parsed,
-        PlanOptions(
-            profile, signature, input_shapes, keep_on_cpu, max_partitions, quantized_ops, keep_fp32, largest
-        ),
+    choices = PlanOptions(
+        profile, signature, input_shapes, keep_on_cpu, max_partitions, quantized_ops, keep_fp32, largest
     )
-    return CompiledModel(OpenCl(chosen, options), plan)
+    return CompiledModel(OpenCl(chosen, options), content, path, bounds, choices)
 
 
 def convert_model(

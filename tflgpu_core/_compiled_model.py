@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 
 from tflgpu_core.errors import UsageError
-from tflgpu_core.options import check_choice
+from tflgpu_core.limits import Limits
+from tflgpu_core.options import PlanOptions, check_choice
 from tflgpu_core.planning.plan import Plan, make_plan, options_for_signature
+from tflgpu_core.targets.opencl.input_checker import Inputs
+from tflgpu_core.targets.opencl.model_cache import load_cached
 from tflgpu_core.targets.opencl.target import OpenCl
-from tflgpu_core.tflite.model import Subgraph, as_in_file
+from tflgpu_core.tflite.model import Content, Model, Subgraph, as_in_file
+from tflgpu_core.tflite.reader import parse_model
 from tflgpu_kernels.primitives.formula import NDArray, Shape
 
 if TYPE_CHECKING:
-    from tflgpu_core.targets.opencl.executable import Executable, Inputs
+    from tflgpu_core.targets.opencl.executable import Executable
 
 _MOST_EXECUTABLES = 16  # Beside the first. Each holds its own activations.
 
@@ -26,20 +33,33 @@ _MOST_EXECUTABLES = 16  # Beside the first. Each holds its own activations.
 class CompiledModel:
     """What `compile_model` returns. Calls from several threads take turns."""
 
-    def __init__(self, target: OpenCl, plan: Plan) -> None:
-        self._target, self._plan = target, plan
-        self._executable, self.coverage = target.load(plan), plan.coverage
+    def __init__(
+        self, target: OpenCl, content: Content, path: Path | None, limits: Limits, options: PlanOptions
+    ) -> None:
+        self._target, self._file, self._options = target, (content, path, limits), options
+        self._executable = load_cached(target, content, limits, options, lambda: self._plan)
+        self._description = self._executable.generated.description
+        self.coverage = self._description.coverage
+        if "_plan" not in vars(self):
+            self._options = copy.deepcopy(options)  # The caller's lists may change before they are needed.
         self._others: dict[tuple[Subgraph, tuple[Shape, ...]], Executable] = {}
         self._compiling = threading.Lock()
 
+    @cached_property
+    def _model(self) -> Model:
+        """A model that came from the cache is read only for a signature's runner."""
+        return parse_model(*self._file)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        return make_plan(self._model, self._options)
+
     def run(self, inputs: Inputs) -> list[NDArray]:
         """Takes arrays in the file's input order, or by name; gives new arrays in its output order."""
-        graph = self._plan.subgraph
         outputs = self._executable.run(inputs)
-        return [
-            as_in_file(graph.tensors[index], array)
-            for index, array in zip(graph.outputs, outputs, strict=True)
-        ]
+        for position, tensor in self._description.bfloat16_outputs.items():
+            outputs[position] = as_in_file(tensor, outputs[position])
+        return outputs
 
     def reset(self) -> None:
         """Restores the state that the model had before its first run, for all its signatures."""
@@ -50,7 +70,7 @@ class CompiledModel:
 
         All runners share the model's variables and weights. Each compiles when it meets new shapes.
         """
-        model = self._plan.model
+        model = self._model
         if signature_key is None and len(model.signatures) != 1:
             known = ", ".join(map(repr, model.signatures)) or "none"
             raise UsageError(f"say which signature is meant; the model has {known}")
@@ -78,13 +98,13 @@ class CompiledModel:
         return run
 
     def _executable_for(self, signature: str, graph: Subgraph, shapes: tuple[Shape, ...]) -> Executable:
-        plan, others, key = self._plan, self._others, (graph, shapes)
-        if key == (plan.subgraph, tuple(plan.input_shapes)):
+        own, others, key = self._description, self._others, (graph, shapes)
+        if graph.index == own.subgraph and shapes == tuple(tensor.shape for tensor in own.inputs):
             return self._executable
         with self._compiling:
             if key not in others:
-                options = replace(options_for_signature(plan, signature), input_shapes=shapes)
-                others[key] = self._target.load_beside(self._executable, make_plan(plan.model, options))
+                options = replace(options_for_signature(self._plan, signature), input_shapes=shapes)
+                others[key] = self._target.load_beside(self._executable, make_plan(self._model, options))
             others[key] = found = others.pop(key)  # The one that has lain unused the longest is the first.
             if len(others) > _MOST_EXECUTABLES:
                 del others[next(iter(others))]

@@ -14,7 +14,7 @@ from tflgpu_core.planning.litert_check import LiteRtCheck
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.planning.transform import transform
 from tflgpu_core.targets.opencl.codegen.generate import generate
-from tflgpu_core.targets.opencl.fallback import Fallback
+from tflgpu_core.targets.opencl.fallback import cut_out
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_core.validation.reference import edit_for_reference
 from tflgpu_kernels.schedules.kernel import DeviceTraits
@@ -65,7 +65,7 @@ def verdict(content):
         link([call.kernel for code in codes for call in code.calls], target)
         for segment in plan.segments:
             if not segment.on_gpu:
-                Fallback(plan, segment, plan.edit())
+                cut_out(plan, segment, plan.edit())
     except (InvalidModelError, InterpreterError):
         return "invalid"
     except UsageError as error:

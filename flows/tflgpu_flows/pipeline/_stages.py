@@ -22,10 +22,12 @@ from tflgpu_core.targets.base import Compiler, Delegation, Runner, Target
 from tflgpu_core.targets.isolated import Isolated
 from tflgpu_core.targets.litert_cpu import LiteRtCpu
 from tflgpu_core.targets.opencl.executable import Executable
+from tflgpu_core.targets.opencl.model_cache import load_cached
 from tflgpu_core.targets.opencl.roofline import KernelRates, Roofline, kernel_rates
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.targets.timing import take_turn
 from tflgpu_core.tflite.dataflow import with_callees
+from tflgpu_core.tflite.reader import open_model
 from tflgpu_core.validation.case import Case
 from tflgpu_core.validation.reference import Reference
 from tflgpu_core.validation.verdict import validate
@@ -273,6 +275,25 @@ class CompilerStages(Stages):
             "arithmetic": info.arithmetic,
         }
         return Findings(columns, artifact=("source_path", ".cl", self._runner.source))
+
+
+class CachedStages(CompilerStages):
+    """Loads as `compile_model` does: from the file, by way of the cache of models."""
+
+    def parse(self, sha256: str | None = None) -> Findings:
+        """Loads first, so that nothing which the other stages need is at hand yet."""
+        self._runner, self._load_ms = _timed(self._load_from_file)
+        findings = super().parse(sha256)
+        self._parse_ms = self._prepare_ms = 0
+        return findings
+
+    def load(self) -> Delegation:
+        return self._runner.delegation
+
+    def _load_from_file(self) -> Executable:
+        entry = self.job.bound_entry
+        content, _ = open_model(entry.path, entry.limits)
+        return load_cached(self.target, content, entry.limits, entry.options, entry.make_plan)
 
 
 def stages_for(job: Job, target: Target) -> Stages:

@@ -13,7 +13,7 @@ from tflgpu_core.targets.litert_gpu.target import LiteRtGpu, find_adapter
 from tflgpu_core.targets.opencl.runtime.cache import default_tuning_folder
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_flows.paths import scratch_folder
-from tflgpu_flows.pipeline._stages import CompilerStages, Kind, Stages, stages_for
+from tflgpu_flows.pipeline._stages import CachedStages, CompilerStages, Kind, Stages, stages_for
 from tflgpu_flows.pipeline.benchmark import Contender, roofline_of, time_side_by_side
 from tflgpu_flows.pipeline.binding import bind_job
 from tflgpu_flows.pipeline.job import Job, StageOptions, threads_beside
@@ -74,7 +74,8 @@ class Bench:
             job = bind_job(Job(entry, self._target, self._options, stack.enter_context(scratch_folder())))
             model["bound_dimensions"] = job.binding and job.binding.description
             untuned = job.target.tuned(None) if isinstance(job.target, OpenCl) else job.target
-            lead: Contender[Any] = self._enter(stack, stages_for(job, untuned), sides[self.lead])
+            stages = CachedStages if self._cold and isinstance(untuned, OpenCl) else stages_for
+            lead: Contender[Any] = self._enter(stack, stages(job, untuned), sides[self.lead])
             if isinstance(job.target, OpenCl):
                 model |= {
                     name: lead.parsed.model.get(name) for name in ("total_ops", "gpu_ops", "partitions")

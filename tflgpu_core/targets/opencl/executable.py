@@ -2,92 +2,146 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-import numpy.typing as npt
+import pyopencl as cl
 
-from tflgpu_core.errors import InterpreterError, UsageError
-from tflgpu_core.graph.ir import Graph, checked
-from tflgpu_core.options import BuildOptions, check_choice
-from tflgpu_core.planning.plan import Plan
+from tflgpu_core.errors import InterpreterError
+from tflgpu_core.graph.ir import checked
+from tflgpu_core.options import BuildOptions
 from tflgpu_core.planning.transform import Transformed
 from tflgpu_core.targets.base import Delegation
+from tflgpu_core.targets.opencl.description import Description, Partition, describe
 from tflgpu_core.targets.opencl.fallback import Fallback
+from tflgpu_core.targets.opencl.input_checker import InputChecker, Inputs
 from tflgpu_core.targets.opencl.precision import ops_in_float
+from tflgpu_core.targets.opencl.runtime.binaries import identify
 from tflgpu_core.targets.opencl.runtime.cache import default_tuning_folder
 from tflgpu_core.targets.opencl.runtime.devices import Device, open_device
 from tflgpu_core.targets.opencl.runtime.executor import Executor
-from tflgpu_core.targets.opencl.runtime.program import Program, device_errors, traits_of
+from tflgpu_core.targets.opencl.runtime.program import (
+    Assembly,
+    Linked,
+    Program,
+    device_errors,
+    driver_failure,
+    traits_of,
+)
 from tflgpu_core.targets.opencl.sharing import Initial, Sharing, Source, Use
 from tflgpu_core.targets.opencl.tuning.tuner import Tuner
-from tflgpu_core.tflite.model import DTYPES, as_held, as_in_file
-from tflgpu_core.tflite.resources import initialised_by
+from tflgpu_core.tflite.model import DTYPES, Tensor
 from tflgpu_kernels.primitives.formula import NDArray, Shape
 
-Inputs = Sequence[npt.ArrayLike] | Mapping[str, npt.ArrayLike]
+
+class Generated(NamedTuple):
+    """What an executable can be made from again, without its model."""
+
+    description: Description
+    assembly: Assembly
+    tuned_kernels: int
+    device: str  # Its identity, with the driver's.
+
+
+def build(
+    transformed: Transformed, device: Device, options: BuildOptions, sibling: Executable | None = None
+) -> Executable:
+    """The result shares variables and weights with a `sibling` of the same model."""
+    plan, opened = transformed.plan, open_device(device)
+    traits = replace(traits_of(opened, options.schedule), shares_weights=len(plan.model.signatures) > 1)
+    sharing = sibling._sharing if sibling else Sharing(opened, traits)
+    in_float = ops_in_float(plan) if options.precision == "fp16" else frozenset()
+    make = partial(
+        Program, transformed.graphs, opened, traits, options.precision, sharing.residents, in_float
+    )
+    with sharing.lock, device_errors("compiling"), sharing.residents.keeping_state():
+        if options.tune_seconds is None:
+            program, winners = make(), 0
+        else:
+            tuner = Tuner(opened, options.tuning_folder or default_tuning_folder())
+            program = tuner.tune(lambda choose: make(choose=choose), options.tune_seconds)
+            winners = tuner.winners
+    generated = Generated(describe(transformed), program.assembly, winners, identify(opened))
+    return Executable(generated, program, sharing, sibling)
+
+
+def restore(generated: Generated, device: Device, options: BuildOptions) -> Executable | None:
+    """Gives None if the device is no longer as it was."""
+    opened, traits = open_device(device), generated.assembly.traits
+    now = replace(traits_of(opened, options.schedule), shares_weights=traits.shares_weights)
+    if (identify(opened), now) != (generated.device, traits):
+        return None
+    sharing = Sharing(opened, traits)
+    return Executable(generated, Linked(generated.assembly, sharing.residents), sharing)
+
+
+class _Step(NamedTuple):
+    """A segment. A run keeps a list of arrays: the model's inputs, then the results of each step."""
+
+    runner: Executor | Fallback
+    arguments: list[int]  # Positions in that list.
+    uses: Mapping[str, Use]
+    from_cpu: Sequence[tuple[int, Tensor]] = ()  # The arguments that LiteRT may give another shape or type.
+    checks: Sequence[str] = ()
+    reshapes: Sequence[tuple[int, Shape]] = ()  # The results whose blocks have another shape.
 
 
 class Executable:
-    """It shares variables and weights with a `sibling` of the same model. Calls on any of them take turns."""
+    """Calls on it and on its siblings take turns."""
 
     def __init__(
-        self,
-        transformed: Transformed,
-        device: Device,
-        options: BuildOptions,
-        sibling: Executable | None = None,
+        self, generated: Generated, program: Linked, sharing: Sharing, sibling: Executable | None = None
     ) -> None:
-        plan = self._plan = transformed.plan
-        opened = open_device(device)
-        traits = replace(traits_of(opened, options.schedule), shares_weights=len(plan.model.signatures) > 1)
-        self._sharing: Sharing = sibling._sharing if sibling else Sharing(opened, traits)
-        self._lock, residents = self._sharing.lock, self._sharing.residents
-        in_float = ops_in_float(plan) if options.precision == "fp16" else frozenset()
-        build = partial(Program, transformed.graphs, opened, traits, options.precision, residents, in_float)
-        with self._lock, device_errors("compiling"), residents.keeping_state():
-            if options.tune_seconds is None:
-                self._program, self._tuned_kernels = build(), 0
-            else:
-                tuner = Tuner(opened, options.tuning_folder or default_tuning_folder())
-                self._program = tuner.tune(lambda choose: build(choose=choose), options.tune_seconds)
-                self._tuned_kernels = tuner.winners
-        graphs = dict(zip(self._program.executors, transformed.graphs, strict=True))
-        executors, editable = iter(graphs), functools.cache(plan.edit)
-        self._checks = {executor: graph.checks for executor, graph in graphs.items()}
-        self._runners: list[Executor | Fallback] = [
-            next(executors) if segment.on_gpu else Fallback(plan, segment, editable())
-            for segment in plan.segments
-        ]
-        self._uses = {
-            runner: runner.uses if isinstance(runner, Fallback) else _uses(graphs[runner], self._program)
-            for runner in self._runners
+        description = generated.description
+        self.generated, self._program, self._sharing, self._lock = generated, program, sharing, sharing.lock
+        self._checker = InputChecker(description.inputs, description.input_names)
+        self._steps, self._outputs = _steps(description, program)
+        self._fallbacks = [step.runner for step in self._steps if isinstance(step.runner, Fallback)]
+        self._initialisers: dict[int, Mapping[str, Source]] = {
+            callee: {name: Initial(values) for name, values in each.items()}
+            for callee, each in description.initial_values.items()
         }
-        self._initialisers = _initialisers(plan, self._runners)
+        for fallback in self._fallbacks:  # The interpreter that assigns a first value has it.
+            self._initialisers.update(fallback.initialisers)
         self._family: weakref.WeakSet[Executable] = sibling._family if sibling else weakref.WeakSet()
         with self._lock:  # A reset may be going through the family.
             self._family.add(self)
-        self._constant_outputs = {
-            index: plan.scope.builder.static_data(plan.scope.stored(index))
-            for index in plan.subgraph.outputs
-            if plan.scope.is_static(index)
-        }
 
     @property
     def delegation(self) -> Delegation:
-        refusals = (f"{op.op}: {reason}" for op in self._plan.ops for reason in op.reasons)
-        return Delegation(all(op.on_gpu for op in self._plan.ops), tuple(dict.fromkeys(refusals)))
+        return self.generated.description.delegation
 
     @property
     def source(self) -> str:
         return self._program.source
 
-    def run(self, inputs: Inputs) -> list[NDArray]:
-        return self._run(inputs, None)
+    def run(
+        self, inputs: Inputs, observe: Callable[[Executor, list[NDArray]], None] | None = None
+    ) -> list[NDArray]:
+        """`observe` is shown each partition and its arguments, before it runs."""
+        arrays = self._checker.accept(inputs)
+        with self._lock:
+            try:
+                if self._initialisers:
+                    self._sharing.initialise(self._initialisers)
+                for runner, positions, uses, from_cpu, checks, reshapes in self._steps:
+                    arguments = [arrays[position] for position in positions]
+                    if uses:
+                        self._sharing.hand_over(uses)
+                    for position, tensor in from_cpu:
+                        _check_delivered(arrays[position], tensor)
+                    if observe and isinstance(runner, Executor):
+                        observe(runner, arguments)
+                    results = checked(runner.run(arguments), checks)
+                    for position, shape in reshapes:
+                        results[position] = results[position].reshape(shape)
+                    arrays += results
+            except cl.Error as error:
+                raise driver_failure("running", error) from error
+        return [pick(arrays) for pick in self._outputs]
 
     def reset(self) -> None:
         """Resets its siblings too."""
@@ -95,9 +149,8 @@ class Executable:
             self._sharing.forget()
             for member in self._family:
                 member._program.reset()
-                for runner in member._runners:
-                    if isinstance(runner, Fallback):
-                        runner.reset()
+                for fallback in member._fallbacks:
+                    fallback.reset()
 
     def run_partition(self, number: int, inputs: Sequence[NDArray]) -> list[NDArray]:
         with device_errors("running"):
@@ -108,13 +161,13 @@ class Executable:
         program = self._program
         names = [name for executor in program.executors for name in executor.names.values()]
         return CompiledInfo(
-            program.traits.schedule,
+            program.assembly.traits.schedule,
             sum(executor.activation_bytes for executor in program.executors),
             program.constant_bytes,
             len(names),
             len(set(names)),
             program.arithmetic,
-            self._tuned_kernels,
+            self.generated.tuned_kernels,
         )
 
     def profile_kernels(self, inputs: Inputs, repeats: int) -> list[KernelProfile]:
@@ -140,92 +193,58 @@ class Executable:
                 )
             )
 
-        self._run(inputs, observe)
+        self.run(inputs, observe)
         return profiles
 
-    def _run(
-        self, inputs: Inputs, observe: Callable[[Executor, list[NDArray]], None] | None
-    ) -> list[NDArray]:
-        plan = self._plan
-        tensors = self._accept(inputs)
-        passed_through = {index: tensors[index].copy() for index in plan.subgraph.outputs if index in tensors}
-        with self._lock, device_errors("running"):
-            self._sharing.initialise(self._initialisers)
-            for segment, runner in zip(plan.segments, self._runners, strict=True):
-                arguments = [tensors[index] for index in segment.inputs]
-                self._sharing.hand_over(self._uses[runner])
-                if isinstance(runner, Fallback):
-                    tensors.update(zip(segment.outputs, runner.run(arguments), strict=True))
-                    continue
-                for index, array in zip(segment.inputs, arguments, strict=True):
-                    tensor, shape = plan.subgraph.tensors[index], plan.scope.shape(index)
-                    if array.shape != shape or array.dtype != DTYPES[tensor.type]:
-                        raise InterpreterError(
-                            f"LiteRT gave {tensor} as {array.dtype}{list(array.shape)}, "
-                            f"but the file declares {DTYPES[tensor.type]}{list(shape)}"
-                        )
-                if observe:
-                    observe(runner, arguments)
-                results = checked(runner.run(arguments), self._checks[runner])
-                for index, array in zip(segment.outputs, results, strict=True):
-                    tensors[index] = array.reshape(plan.scope.shape(index))
-        tensors |= passed_through | {index: data.copy() for index, data in self._constant_outputs.items()}
-        return [tensors[index] for index in plan.subgraph.outputs]
 
-    def _accept(self, inputs: Inputs) -> dict[int, NDArray]:
-        plan, subgraph = self._plan, self._plan.subgraph
-        if isinstance(inputs, Mapping):
-            names = plan.model.input_names(subgraph)
-            for name in inputs:
-                check_choice("input", name, names)
-            given = {names[name]: array for name, array in inputs.items()}
-        elif not isinstance(inputs, Sequence):
-            raise UsageError(f"inputs are a list of arrays or a dict by name, not {type(inputs).__name__}")
-        elif len(inputs) == len(subgraph.inputs):
-            given = dict(zip(subgraph.inputs, inputs, strict=True))
+def _steps(
+    description: Description, program: Linked
+) -> tuple[list[_Step], list[Callable[[list[NDArray]], NDArray]]]:
+    """Also gives, for each output, a function that takes it from the arrays of a run."""
+    given = {tensor.index: position for position, tensor in enumerate(description.inputs)}
+    latest, count, executors = dict(given), len(description.inputs), iter(program.executors)
+    steps, from_cpu = [], set[int]()
+    for segment in description.segments:
+        if isinstance(segment, Partition):
+            executor, outputs = next(executors), [tensor.index for tensor in segment.outputs]
+            arguments = [(latest[tensor.index], tensor) for tensor in segment.inputs]
+            blocks = enumerate(zip(segment.outputs, executor.code.outputs, strict=False))
+            step = _Step(
+                executor,
+                [position for position, _ in arguments],
+                {name: Use(program.variables[name], *use) for name, use in segment.variables.items()},
+                [(position, tensor) for position, tensor in arguments if position in from_cpu],
+                segment.checks,
+                [
+                    (position, tensor.shape)
+                    for position, (tensor, block) in blocks
+                    if block.shape != tensor.shape or block.data is not None
+                ],
+            )
         else:
-            raise UsageError(f"the model takes {len(subgraph.inputs)} inputs, not {len(inputs)}")
-        accepted = {}
-        for index, shape in zip(subgraph.inputs, plan.input_shapes, strict=True):
-            tensor = subgraph.tensors[index]
-            if index not in given:
-                raise UsageError(f"the input {tensor} is missing")
-            array = as_held(np.asarray(given[index]))
-            dtype = DTYPES.get(tensor.type, array.dtype)
-            if array.shape != shape:
-                raise UsageError(
-                    f"the input {tensor} must have the shape {list(shape)}, not {list(array.shape)}"
-                )
-            if array.dtype != dtype and not _converts(array, dtype):
-                raise UsageError(f"the input {tensor} must be {dtype}, not {array.dtype}")
-            accepted[index] = as_held(as_in_file(tensor, np.asarray(array, dtype, order="C")))
-        return accepted
+            fallback, outputs = Fallback(segment), list(segment.outputs)
+            step = _Step(fallback, [latest[index] for index in segment.inputs], fallback.uses)
+            from_cpu.update(range(count, count + len(outputs)))
+        steps.append(step)
+        latest |= {index: position for position, index in enumerate(outputs, count)}
+        count += len(outputs)
+
+    def picker(index: int) -> Callable[[list[NDArray]], NDArray]:
+        if index in description.constant_outputs:
+            return lambda _: description.constant_outputs[index].copy()
+        if index in given:
+            return lambda arrays: arrays[given[index]].copy()
+        return lambda arrays: arrays[latest[index]]
+
+    return steps, list(map(picker, description.outputs))
 
 
-def _uses(graph: Graph, program: Program) -> dict[str, Use]:
-    read = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
-    pairs = zip(graph.variables[::-1], graph.inputs[::-1], strict=False)
-    return {each.name: Use(program.variables[each.name], each.initial, old in read) for each, old in pairs}
-
-
-def _initialisers(plan: Plan, runners: Sequence[Executor | Fallback]) -> dict[int, Mapping[str, Source]]:
-    """Where the first values of variables are: in the plan, or in the interpreter that assigns them."""
-    known = {each.name: Initial(each.initial) for each in plan.scope.variables.declared.values()}
-    found: dict[int, Mapping[str, Source]] = {
-        subgraph: {name: known[name] for name in names if name in known}
-        for subgraph, names in initialised_by(plan.model, plan.subgraph.operators).items()
-    }
-    for runner in runners:
-        if isinstance(runner, Fallback):
-            found.update(runner.initialisers)
-    return found
-
-
-def _converts(array: NDArray, dtype: np.dtype[np.generic]) -> bool:
-    """Floats may be rounded to the input's width, and integers narrowed if every value fits."""
-    if array.dtype.kind in "iu" and dtype.kind in "iu":
-        return np.array_equal(array.astype(dtype), array)
-    return array.dtype.kind == dtype.kind == "f"
+def _check_delivered(array: NDArray, tensor: Tensor) -> None:
+    if array.shape != tensor.shape or array.dtype != DTYPES[tensor.type]:
+        raise InterpreterError(
+            f"LiteRT gave {tensor} as {array.dtype}{list(array.shape)}, "
+            f"but the file declares {DTYPES[tensor.type]}{list(tensor.shape)}"
+        )
 
 
 @dataclass(frozen=True)

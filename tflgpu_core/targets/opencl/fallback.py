@@ -20,33 +20,60 @@ from tflgpu_core.tflite.resources import initialised_by, variable_type, variable
 from tflgpu_kernels.primitives.formula import NDArray
 
 
+@dataclass(frozen=True)
+class SubModel:
+    """A segment on the CPU."""
+
+    content: bytes
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    description: str
+    variables: tuple[str, ...]
+    initialised: dict[int, tuple[str, ...]]  # Variables, by the subgraph that assigns their first values.
+    types: dict[str, str]
+    kernel_sets: tuple[str, ...]  # In the order in which to try them.
+
+
+def cut_out(plan: Plan, segment: Segment, graph: GraphEditor) -> SubModel:
+    folded = folded_constants(plan.scope, segment.operators, set(segment.inputs))
+    indices = [operator.index for operator in segment.operators]
+    names = tuple(variables_of(plan.model, plan.subgraph, segment.operators))
+    initialised = {at: tuple(each) for at, each in initialised_by(plan.model, segment.operators).items()}
+    held = dict.fromkeys(itertools.chain(names, *initialised.values()))
+    # Only XNNPACK has MediaPipe's ops. Only the builtin kernels manage some dynamic shapes, such as that
+    # of a variable which another signature assigns.
+    is_shared = held and len(plan.model.signatures) > 1
+    return SubModel(
+        expand_custom_ops(graph.cut(indices, segment.inputs, segment.outputs, folded)).standalone(),
+        segment.inputs,
+        segment.outputs,
+        f"{len(indices)} ops that stay on the CPU, from {segment.operators[0]}",
+        names,
+        initialised,
+        {name: kind for name in held if (kind := variable_type(plan.model, name))},
+        ("builtin", "xnnpack") if is_shared else ("xnnpack", "builtin"),
+    )
+
+
 class Fallback:
-    def __init__(self, plan: Plan, segment: Segment, graph: GraphEditor) -> None:
-        folded = folded_constants(plan.scope, segment.operators, set(segment.inputs))
-        indices = [operator.index for operator in segment.operators]
-        self._content = expand_custom_ops(
-            graph.cut(indices, segment.inputs, segment.outputs, folded)
-        ).standalone()
-        self._description = f"{len(indices)} ops that stay on the CPU, from {segment.operators[0]}"
+    def __init__(self, model: SubModel) -> None:
+        self._model = model
         self._runner: CpuRunner | None = None
         self._unwritten: dict[str, NDArray] = {}
-        names = variables_of(plan.model, plan.subgraph, segment.operators)
-        initialised = initialised_by(plan.model, segment.operators)
-        held = {name: _Variable(self, name) for name in itertools.chain(names, *initialised.values())}
-        self._types = {name: kind for name in held if (kind := variable_type(plan.model, name))}
-        self.uses = {name: Use(held[name]) for name in names}
-        self.initialisers = {at: {name: held[name] for name in each} for at, each in initialised.items()}
-        # Only XNNPACK has MediaPipe's ops. Only the builtin kernels manage some dynamic shapes, such as that
-        # of a variable which another signature assigns.
-        is_shared = held and len(plan.model.signatures) > 1
-        self._kernel_sets = ("builtin", "xnnpack") if is_shared else ("xnnpack", "builtin")
+        names = itertools.chain(model.variables, *model.initialised.values())
+        held = {name: _Variable(self, name) for name in names}
+        self.uses = {name: Use(held[name]) for name in model.variables}
+        self.initialisers = {
+            at: {name: held[name] for name in each} for at, each in model.initialised.items()
+        }
 
     def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:
         if self._runner is not None:
             return self._run(self._runner, inputs)
-        content = with_accessors(self._content, self._types) if self._types else self._content
+        model = self._model
+        content = with_accessors(model.content, model.types) if model.types else model.content
         failures = []
-        for kernel_set in self._kernel_sets:
+        for kernel_set in model.kernel_sets:
             try:
                 runner = CpuRunner(content, kernel_set, threads=1)
                 outputs = self._run(runner, inputs)
@@ -55,7 +82,7 @@ class Fallback:
             else:
                 self._runner = runner
                 return outputs
-        raise InterpreterError(f"LiteRT cannot run the {self._description}: {failures[0]}")
+        raise InterpreterError(f"LiteRT cannot run the {model.description}: {failures[0]}")
 
     def _run(self, runner: CpuRunner, inputs: Sequence[NDArray]) -> list[NDArray]:
         for name, values in self._unwritten.items():
@@ -76,7 +103,7 @@ class Fallback:
         self._unwritten[name] = values
 
     def _accessible(self, name: str) -> str:
-        if name not in self._types:
+        if name not in self._model.types:
             raise InterpreterError(
                 f"{name} cannot be shared with ops on the CPU, since its type is not known"
             )

@@ -15,7 +15,7 @@ from tflgpu_core.targets.base import Compiler
 from tflgpu_core.targets.opencl.runtime.devices import Device
 
 if TYPE_CHECKING:
-    from tflgpu_core.targets.opencl.executable import Executable
+    from tflgpu_core.targets.opencl.executable import Executable, Generated
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,14 @@ class OpenCl(Compiler):
         return self.build(transform(plan, self.disabled_passes), sibling)
 
     def build(self, transformed: Transformed, sibling: Executable | None = None) -> Executable:
-        from tflgpu_core.targets.opencl.executable import Executable  # Planning alone needs no PyOpenCL.
+        from tflgpu_core.targets.opencl.executable import build  # Planning alone needs no PyOpenCL.
 
-        return Executable(transformed, self.device, self.options, sibling)
+        return build(transformed, self.device, self.options, sibling)
+
+    def restore(self, generated: Generated) -> Executable | None:
+        from tflgpu_core.targets.opencl.executable import restore
+
+        return restore(generated, self.device, self.options)
 
     def without(self, passes: Collection[str]) -> OpenCl:
         return replace(self, disabled_passes=passes)

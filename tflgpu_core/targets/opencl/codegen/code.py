@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -69,11 +70,11 @@ class Code:
     outputs: list[Value]
     variables: dict[Value, Variable]  # By their blocks.
 
-    @property
+    @functools.cached_property
     def calls(self) -> list[Call]:
         return [each for each in flatten(self.instructions) if isinstance(each, Call)]
 
-    @property
+    @functools.cached_property
     def constants(self) -> list[Value]:
         blocks = (ref.block for each in flatten(self.instructions) for ref in each.refs)
         return list(dict.fromkeys(block for block in blocks if block.data is not None))

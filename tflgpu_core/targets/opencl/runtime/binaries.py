@@ -14,7 +14,8 @@ from jinja2.bccache import Bucket
 from tflgpu_core.targets.opencl.runtime._probe import describe
 from tflgpu_core.targets.opencl.runtime.cache import Cache, cache_mode, cache_root, make_key
 
-_LIMIT_BYTES = 512 << 20
+_PROGRAM_BYTES = 512 << 20
+_TEMPLATE_BYTES = 16 << 20
 # PoCL has a cache of its own, and gives a binary only after compiling every kernel a second time, for any
 # work-group size. Oclgrind needs the source for its reports.
 _BETTER_WITHOUT = ("Portable Computing Language", "Oclgrind")
@@ -56,14 +57,11 @@ def _cache_for(device: cl.Device) -> Cache | None:
     mode = cache_mode()
     if mode == "off" or (mode == "auto" and device.platform.name in _BETTER_WITHOUT):
         return None
-    return Cache(cache_root() / "programs", _LIMIT_BYTES)
-
-
-_LIMIT_BYTES = 16 << 20
+    return Cache(cache_root() / "programs", _PROGRAM_BYTES, holds_code=True)
 
 
 class TemplateCache(jinja2.BytecodeCache):
-    """Keeps the kernel templates as bytecode, since compiling them would be a third of a warm load.
+    """Keeps the kernel templates as bytecode, since compiling them takes longer than filling them in.
 
     A bucket itself refuses bytecode of another source, Jinja or Python.
     """
@@ -78,4 +76,4 @@ class TemplateCache(jinja2.BytecodeCache):
 
 
 def _cache() -> Cache:
-    return Cache(cache_root() / "templates", _LIMIT_BYTES)
+    return Cache(cache_root() / "templates", _TEMPLATE_BYTES, holds_code=True)

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import mmap
 import os
 import re
+import stat
 import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +18,10 @@ import platformdirs
 
 from tflgpu_core.options import check_choice, expand_home
 
+Bytes = bytes | memoryview | mmap.mmap
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_CHUNK_BYTES = 4 << 20  # What one thread hashes at a time.
 _BLOCK_BYTES = 4096  # The least room that a file takes.
 # Nothing else in a folder is ever removed. A partial file is a writer's, which may have been killed.
 _OURS = re.compile(r"[0-9a-f]{64}\.entry|[0-9a-f]{32}\.partial")
@@ -40,38 +47,92 @@ def make_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def digest(pieces: Sequence[Bytes]) -> bytes:
+    """The SHA-256 of those of the chunks of the joined pieces, which lets all cores work on it."""
+    chunks: list[list[memoryview]] = [[]]
+    room = _CHUNK_BYTES
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest) > room:
+            chunks[-1].append(rest[:room])
+            chunks.append([])
+            rest, room = rest[room:], _CHUNK_BYTES
+        chunks[-1].append(rest)
+        room -= len(rest)
+    if len(chunks) > 1:
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as threads:  # None may be left to start.
+            return _sha256(list(threads.map(_sha256, chunks)))
+    return _sha256(list(map(_sha256, chunks)))
+
+
 @dataclass(frozen=True)
 class Cache:
-    """Needs no lock: an entry appears whole by a rename, and starts with a digest of its key and content."""
+    """Needs no lock: an entry appears whole by a rename, and ends with a digest of its content and key.
+
+    A cache that `holds_code` is used only if the folder and the entry are the user's alone to write.
+    """
 
     folder: Path
     limit_bytes: int
+    holds_code: bool = False
 
     def get(self, key: str) -> bytes | None:
+        content = self.view(key)
+        return None if content is None else bytes(content)
+
+    def view(self, key: str) -> memoryview | None:
+        """Maps the entry. The view outlasts its removal or replacement."""
         path = self._path(key)
         try:
-            stored = path.read_bytes()
-        except OSError:
+            with self._opened(self.folder) as folder, self._opened(path.name, folder) as file:
+                stored = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # An empty file cannot be mapped.
             return None
-        content = stored[_DIGEST_BYTES:]
-        if stored[:_DIGEST_BYTES] != _digest(key, content):
+        content = stored[:-_DIGEST_BYTES]
+        if stored[-_DIGEST_BYTES:] != digest([content, key.encode()]):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
         return content
 
-    def put(self, key: str, content: bytes) -> None:
-        if _DIGEST_BYTES + len(content) > self.limit_bytes:
+    def put(self, key: str, *pieces: Bytes) -> None:
+        """Stores the pieces as one content."""
+        if _DIGEST_BYTES + sum(map(len, pieces)) > self.limit_bytes:
             return
         partial = self.folder / f"{uuid.uuid4().hex}.partial"
         with contextlib.suppress(OSError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             try:
-                partial.write_bytes(_digest(key, content) + content)
+                with self._opened(self.folder):
+                    partial.touch(0o600 if self.holds_code else 0o666)
+                with partial.open("wb") as file:
+                    file.writelines([*pieces, digest([*pieces, key.encode()])])
                 partial.replace(self._path(key))
             finally:
                 partial.unlink(missing_ok=True)
             self._trim()
+
+    def digests(self) -> list[bytes]:
+        """Changes whenever an entry does. It reads them all, so it is for small ones."""
+        found = []
+        for path in sorted(self.folder.glob("*.entry")):
+            with contextlib.suppress(OSError):
+                found.append(_sha256([path.read_bytes()]))
+        return found
+
+    @contextlib.contextmanager
+    def _opened(self, path: Path | str, folder: int | None = None) -> Iterator[int]:
+        """Checks what it has opened, so that nobody can swap it after the check."""
+        flags = os.O_RDONLY | os.O_NONBLOCK | (os.O_NOFOLLOW if self.holds_code else 0)
+        descriptor = os.open(path, flags, dir_fd=folder)
+        try:
+            status = os.fstat(descriptor)
+            is_private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            if self.holds_code and not is_private:
+                raise PermissionError(f"others can write to {path}")
+            yield descriptor
+        finally:
+            os.close(descriptor)
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key}.entry"
@@ -92,5 +153,8 @@ class Cache:
                     path.unlink()
 
 
-def _digest(key: str, content: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + content).digest()
+def _sha256(pieces: Sequence[Bytes]) -> bytes:
+    state = hashlib.sha256()
+    for piece in pieces:
+        state.update(piece)
+    return state.digest()

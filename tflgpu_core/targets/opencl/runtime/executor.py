@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from tflgpu_core.graph.ir import Value
 from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Ref, Repeat
 from tflgpu_core.targets.opencl.runtime.launchers import Bound, Launcher
 from tflgpu_core.targets.opencl.runtime.lifetimes import lifetimes
-from tflgpu_core.targets.opencl.runtime.storage import Place, Storage
+from tflgpu_core.targets.opencl.runtime.memory import Layout
+from tflgpu_core.targets.opencl.runtime.storage import Enqueue, Place, Storage
 from tflgpu_kernels.primitives.formula import BOOL, NDArray
 
 _ROUNDS = 3
@@ -28,12 +30,23 @@ class Timed(NamedTuple):
     seconds: float
 
 
+class Activations(NamedTuple):
+    blocks: list[Value]
+    layout: Layout
+
+    @classmethod
+    def of(cls, code: Code, storage: Storage) -> Activations:
+        blocks = lifetimes(code)
+        return cls(list(blocks), storage.lay_out(list(blocks.values())))
+
+
 class Executor:
     """`residents` has a place for each constant and variable. `make_launcher` is told every buffer."""
 
     def __init__(
         self,
         code: Code,
+        activations: Activations,
         names: Mapping[Call, str],
         make_launcher: Callable[[Mapping[Call, str], Iterable[cl.Buffer]], Launcher],
         storage: Storage,
@@ -43,40 +56,35 @@ class Executor:
         self.names = {call: names[call] for call in code.calls}
         self._storage = storage
         queue = self._queue = storage.queue
-        blocks = lifetimes(code)
-        places, self.activation_bytes = storage.allocate(list(blocks.values()))
-        self._places = {**residents, **dict(zip(blocks, places, strict=True))}
+        places, self.activation_bytes = storage.allocate_as(activations.layout)
+        self._places = {**residents, **dict(zip(activations.blocks, places, strict=True))}
         self._launcher = make_launcher(self.names, [buffer for buffer, _ in self._places.values()])
         self._write(code.inputs, [np.zeros(block.shape, block.dtype) for block in code.inputs])
         self._launcher.warm_up(self._each_once(), queue)
-        at_once = _launches(code.instructions) < _MAX_BATCH
-        self._whole = self._launcher.prepare(next(self._batches(queue))) if at_once else None
+        computed = [block for block in code.outputs if block.data is None]
+        self._constant_outputs = [(i, each) for i, each in enumerate(code.outputs) if each.data is not None]
+        inputs, outputs = ([(self._places[each], each) for each in side] for side in (code.inputs, computed))
+        self._run = storage.runner(inputs, outputs, self._enqueuer())
+
+    def _enqueuer(self) -> Enqueue:
+        if _launches(self.code.instructions) < _MAX_BATCH:
+            return self._launcher.prepare(next(self._batches(self._queue)))
+        executor = weakref.proxy(self)  # A cycle would keep the buffers until the next collection.
+
+        def piece_by_piece(queue: cl.CommandQueue) -> None:
+            for batch in executor._batches(queue):
+                executor._launcher.prepare(batch)(queue)
+
+        return piece_by_piece
 
     def _each_once(self) -> list[Bound]:
         return [(call, [self._places[ref.block] for ref in call.refs]) for call in self.code.calls]
 
     def run(self, inputs: Sequence[NDArray]) -> list[NDArray]:
         """Takes contiguous arrays of the graph's own types and sizes."""
-        queue = self._queue
-        transfers = self._write(self.code.inputs, inputs)
-        try:
-            for enqueue in (
-                [self._whole] if self._whole else map(self._launcher.prepare, self._batches(queue))
-            ):
-                enqueue(queue)
-        except KeyboardInterrupt:
-            queue.finish()  # The device may work in memory that goes with the model.
-            raise
-        outputs = [
-            np.empty(block.shape, block.dtype) if block.data is None else block.data.copy()
-            for block in self.code.outputs
-        ]
-        self._storage.read(
-            (self._places[block], array)
-            for block, array in zip(self.code.outputs, outputs, strict=True)
-            if block.data is None
-        )
-        del transfers
+        outputs = self._run(inputs)
+        for position, block in self._constant_outputs:
+            outputs.insert(position, np.array(block.data, order="C"))
         return outputs
 
     def _write(self, blocks: Iterable[Value], arrays: Sequence[NDArray]) -> list[cl.Event]:

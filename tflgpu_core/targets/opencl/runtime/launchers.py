@@ -96,6 +96,7 @@ class Dispatcher:
         self._kernel = cl.Kernel(program, dispatch.ENTRY_POINT)
         self._context = self._kernel.context
         self._board = self._upload(dispatch.empty_board(traits))
+        self._table: cl.Buffer | None = None  # The one that the kernel is bound to.
         self._kernel.set_arg(1, self._board)
         unused = [self._board] * (dispatch.BUFFERS - len(self._buffers))
         for number, buffer in enumerate([*self._buffers, *unused]):
@@ -126,8 +127,11 @@ class Dispatcher:
         size = dispatch.work_groups(words, self._traits), 1, 1
 
         def launch(queue: cl.CommandQueue) -> cl.Event:
-            self._kernel.set_arg(0, table)
-            self._kernel.set_arg(2, clock)
+            if self._table is not table:
+                self._table = None  # In case of an interrupt between the two.
+                self._kernel.set_arg(0, table)
+                self._kernel.set_arg(2, clock)
+                self._table = table
             return cl.enqueue_nd_range_kernel(queue, self._kernel, size, (1, 1, 1))
 
         return launch, clock

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import pyopencl as cl
@@ -16,10 +17,10 @@ from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Rep
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime.binaries import TemplateCache, built
 from tflgpu_core.targets.opencl.runtime.byte_dots import byte_dot_of, vnni_of_host
-from tflgpu_core.targets.opencl.runtime.executor import Executor
+from tflgpu_core.targets.opencl.runtime.executor import Activations, Executor
 from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher, Launcher
 from tflgpu_core.targets.opencl.runtime.residents import Residents
-from tflgpu_core.targets.opencl.runtime.storage import Place
+from tflgpu_core.targets.opencl.runtime.storage import Place, Storage
 from tflgpu_kernels.schedules.dispatch import link_dispatched
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Schedule
 from tflgpu_kernels.schedules.problem import Problem
@@ -33,7 +34,11 @@ def device_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        raise DeviceError(f"the OpenCL driver failed while {doing}: {error}") from error
+        raise driver_failure(doing, error) from error
+
+
+def driver_failure(doing: str, error: cl.Error) -> DeviceError:
+    return DeviceError(f"the OpenCL driver failed while {doing}: {error}")
 
 
 def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
@@ -57,16 +62,32 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
     )
 
 
-class Linked:
-    """One OpenCL program for all the codes, and an executor for each."""
+@dataclass(frozen=True)
+class Assembly:
+    """A program as plain data: all that can be worked out before the driver sees it."""
 
-    def __init__(
-        self, codes: Sequence[Code], traits: DeviceTraits, residents: Residents, *, cached: bool = True
-    ) -> None:
+    codes: Sequence[Code]
+    traits: DeviceTraits
+    source: str
+    names: Sequence[str]  # Of each call's kernel in the source.
+    activations: Sequence[Activations]
+
+    @classmethod
+    def of(cls, codes: Sequence[Code], traits: DeviceTraits, storage: Storage) -> Assembly:
+        kernels = [call.kernel for code in codes for call in code.calls]
+        source, names = (link_dispatched if traits.dispatched else link)(kernels, traits)
+        return cls(codes, traits, source, names, [Activations.of(code, storage) for code in codes])
+
+
+class Linked:
+    """One OpenCL program for all the codes of an assembly, and an executor for each."""
+
+    def __init__(self, assembly: Assembly, residents: Residents, *, cached: bool = True) -> None:
+        self.assembly, self.source, self._residents = assembly, assembly.source, residents
+        codes, traits, linked = assembly.codes, assembly.traits, assembly.names
         calls, storage = [call for code in codes for call in code.calls], residents.storage
-        self.source, linked = (link_dispatched if traits.dispatched else link)(
-            [call.kernel for call in calls], traits
-        )
+        self.arithmetic = "fp16" if any(call.kernel.computes_in_half for call in calls) else "fp32"
+        self._initial = {each.name: each.initial for code in codes for each in code.variables.values()}
         names = dict(zip(calls, linked, strict=True))
         numbers = {name: number for number, name in enumerate(dict.fromkeys(linked))}
 
@@ -86,7 +107,16 @@ class Linked:
             self._constants, self.constant_bytes = residents.constants(
                 block for code in codes for block in code.constants
             )
-            self.executors = [Executor(code, names, launcher, storage, places(code)) for code in codes]
+            self.executors = [
+                Executor(code, activations, names, launcher, storage, places(code))
+                for code, activations in zip(codes, assembly.activations, strict=True)
+            ]
+        self.reset()
+
+    def reset(self) -> None:
+        with device_errors("resetting the state"):
+            for name, initial in self._initial.items():
+                self.variables[name].write(initial)
 
 
 class Program(Linked):
@@ -102,20 +132,10 @@ class Program(Linked):
         in_float: frozenset[int] = frozenset(),
         choose: Chooser = Problem.kernel,
     ) -> None:
-        self.traits = traits
         codes = [generate(graph, traits, precision, in_float, choose) for graph in graphs]
-        in_half = any(call.kernel.computes_in_half for code in codes for call in code.calls)
-        self.arithmetic = "fp16" if in_half else "fp32"
         with device_errors("compiling"):
-            self._residents = residents or Residents(device, traits)
-        self._initial = {each.name: each.initial for graph in graphs for each in graph.variables}
-        super().__init__(codes, traits, self._residents)
-        self.reset()
-
-    def reset(self) -> None:
-        with device_errors("resetting the state"):
-            for name, initial in self._initial.items():
-                self.variables[name].write(initial)
+            residents = residents or Residents(device, traits)
+        super().__init__(Assembly.of(codes, traits, residents.storage), residents)
 
     def time_calls(self) -> dict[Call, float]:
         """Estimates the seconds that a run spends in each call, and resets the state.

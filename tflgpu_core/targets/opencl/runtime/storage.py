@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
+from tflgpu_core.graph.ir import Value
 from tflgpu_core.limits import ALIGNMENT, MAX_BUFFER
-from tflgpu_core.targets.opencl.runtime.memory import Block, plan_memory
+from tflgpu_core.targets.opencl.runtime.memory import Block, Layout, plan_memory
 from tflgpu_kernels.primitives.formula import NDArray
 from tflgpu_kernels.schedules.kernel import DeviceTraits
 
 Place = tuple[cl.Buffer, int]  # With an offset in bytes.
+Slot = tuple[Place, Value]
+Enqueue = Callable[[cl.CommandQueue], object]
+Run = Callable[[Sequence[NDArray]], list[NDArray]]
 
 
 class Storage:
@@ -24,7 +28,12 @@ class Storage:
 
     def allocate(self, blocks: Sequence[Block]) -> tuple[list[Place], int]:
         """Gives each block's place, and the bytes that all take together."""
-        layout = plan_memory(blocks, min(self.queue.device.max_mem_alloc_size, MAX_BUFFER), self._share)
+        return self.allocate_as(self.lay_out(blocks))
+
+    def lay_out(self, blocks: Sequence[Block]) -> Layout:
+        return plan_memory(blocks, min(self.queue.device.max_mem_alloc_size, MAX_BUFFER), self._share)
+
+    def allocate_as(self, layout: Layout) -> tuple[list[Place], int]:
         buffers = list(map(self._buffer, layout.buffer_sizes))
         return [(buffers[index], offset) for index, offset in layout.places], sum(layout.buffer_sizes)
 
@@ -54,6 +63,24 @@ class Storage:
         self.queue.finish()
         del transfers
 
+    def runner(self, inputs: Sequence[Slot], outputs: Sequence[Slot], enqueue: Enqueue) -> Run:
+        """Gives a function that writes the inputs, does the work, and reads the outputs into new arrays."""
+        sources, targets = [place for place, _ in inputs], [place for place, _ in outputs]
+
+        def run(arrays: Sequence[NDArray]) -> list[NDArray]:
+            transfers = self.write(zip(sources, arrays, strict=True))
+            try:
+                enqueue(self.queue)
+            except BaseException:
+                self.queue.finish()
+                raise
+            results = [np.empty(block.shape, block.dtype) for _, block in outputs]
+            self.read(zip(targets, results, strict=True))
+            del transfers
+            return results
+
+        return run
+
 
 class _HostStorage(Storage):
     """PoCL's CPU device works on the host's memory in place. A copy then need not wake one of its threads."""
@@ -66,7 +93,7 @@ class _HostStorage(Storage):
         )
 
     def write(self, arrays: Iterable[tuple[Place, NDArray]]) -> list[cl.Event]:
-        self.queue.finish()  # A run that was interrupted may still be going on.
+        self.queue.finish()
         for place, array in arrays:
             _view(place, array)[...] = array
         return []
@@ -80,10 +107,25 @@ class _HostStorage(Storage):
         for place, array in arrays:
             array[...] = _view(place, array)
 
+    def runner(self, inputs: Sequence[Slot], outputs: Sequence[Slot], enqueue: Enqueue) -> Run:
+        sources, targets = ([_view(*slot) for slot in slots] for slots in (inputs, outputs))
+        queue = self.queue
+
+        def run(arrays: Sequence[NDArray]) -> list[NDArray]:
+            for view, array in zip(sources, arrays, strict=True):
+                view[...] = array if array.shape == view.shape else array.reshape(view.shape)
+            try:
+                enqueue(queue)
+            finally:
+                queue.finish()  # Also after an interrupt: the device's memory goes with the model.
+            return [view.copy() for view in targets]
+
+        return run
+
 
 def open_storage(context: cl.Context, traits: DeviceTraits, share: bool = True) -> Storage:
     return (_HostStorage if traits.dispatched else Storage)(cl.CommandQueue(context), share)
 
 
-def _view(place: Place, like: NDArray) -> NDArray:
+def _view(place: Place, like: NDArray | Value) -> NDArray:
     return np.ndarray(like.shape, like.dtype, cast(NDArray, place[0].hostbuf), place[1])

@@ -13,7 +13,7 @@ from tflgpu_core.errors import DeviceError
 from tflgpu_core.graph.ir import Value
 from tflgpu_core.targets.opencl.codegen.code import Call, Code, Ref
 from tflgpu_core.targets.opencl.runtime.executor import Executor
-from tflgpu_core.targets.opencl.runtime.program import Linked, device_errors
+from tflgpu_core.targets.opencl.runtime.program import Assembly, Linked, device_errors
 from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_kernels.primitives.formula import FLOAT16, DType, NDArray
 from tflgpu_kernels.schedules.problem import Problem
@@ -60,7 +60,8 @@ class Trial:
         """In one program if that works, since each program has a price. Leaves out those that fail."""
         try:
             codes = [self._code(choice) for choice in choices]
-            executors = Linked(codes, self._problem.traits, self._residents, cached=False).executors
+            assembly = Assembly.of(codes, self._problem.traits, self._residents.storage)
+            executors = Linked(assembly, self._residents, cached=False).executors
         except DeviceError:
             if len(choices) > 1:
                 for choice in choices:
