@@ -6,6 +6,9 @@ them. So the kernels become functions of one entry point, which works through a 
 The table is a list of phases. Each worker starts on its own share of a phase's work-items, then helps with
 the others' shares, and spins until all are done. It waits only for work that a running worker has claimed,
 so nothing hangs if the driver starts the workers late or one by one. The counters for this are the board.
+
+If the host has counted up the board's bell, a lone worker copies the count when it is through the table. It
+then stands by for a moment, and goes through the table again each time that the bell rings.
 """
 
 from __future__ import annotations
@@ -24,9 +27,11 @@ ENTRY_POINT = "dispatch"
 BUFFERS = 48
 COPY = -1
 _LINE = 32  # Integers between two counters, so that they share no cache line.
+BELL, SERVED = 2 * _LINE, 3 * _LINE  # Places on the board.
 # The driver deals work-groups out in runs, so it takes several per thread for each thread to get one.
 _GROUPS_PER_WORKER = 4
 _SPINS = 1024  # Before a waiting worker starts to yield: some tens of microseconds.
+_STANDBY_SPINS = 2 * _SPINS
 
 
 class Command(NamedTuple):
@@ -53,6 +58,9 @@ def link_dispatched(kernels: Sequence[Kernel], traits: DeviceTraits) -> tuple[st
         workers=traits.compute_units,
         line=_LINE,
         spins=_SPINS,
+        bell=BELL,
+        served=SERVED,
+        standby=_STANDBY_SPINS,
     )
     return f"{source}\n{entry}", names
 
@@ -63,8 +71,8 @@ def work_groups(table: NDArray, traits: DeviceTraits) -> int:
 
 
 def empty_board(traits: DeviceTraits) -> NDArray:
-    """Each launch leaves the board as it found it."""
-    return np.zeros((2 + traits.compute_units) * _LINE, INT32)
+    """Each launch leaves the workers' counters as it found them."""
+    return np.zeros((4 + traits.compute_units) * _LINE, INT32)
 
 
 def encode(commands: Sequence[Command], apart: bool = False) -> NDArray:

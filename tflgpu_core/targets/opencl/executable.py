@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -234,7 +235,7 @@ def _steps(
             return lambda _: description.constant_outputs[index].copy()
         if index in given:
             return lambda arrays: arrays[given[index]].copy()
-        return lambda arrays: arrays[latest[index]]
+        return itemgetter(latest[index])
 
     return steps, list(map(picker, description.outputs))
 

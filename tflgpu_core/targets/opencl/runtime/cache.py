@@ -9,7 +9,8 @@ import os
 import re
 import stat
 import uuid
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,20 +50,7 @@ def make_key(*parts: object) -> str:
 
 def digest(pieces: Sequence[Bytes]) -> bytes:
     """The SHA-256 of those of the chunks of the joined pieces, which lets all cores work on it."""
-    chunks: list[list[memoryview]] = [[]]
-    room = _CHUNK_BYTES
-    for piece in pieces:
-        rest = memoryview(piece)
-        while len(rest) > room:
-            chunks[-1].append(rest[:room])
-            chunks.append([])
-            rest, room = rest[room:], _CHUNK_BYTES
-        chunks[-1].append(rest)
-        room -= len(rest)
-    if len(chunks) > 1:
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as threads:  # None may be left to start.
-            return _sha256(list(threads.map(_sha256, chunks)))
-    return _sha256(list(map(_sha256, chunks)))
+    return _sha256(_map(_sha256, _chunks(pieces)))
 
 
 @dataclass(frozen=True)
@@ -89,7 +77,7 @@ class Cache:
         except (OSError, ValueError):  # An empty file cannot be mapped.
             return None
         content = stored[:-_DIGEST_BYTES]
-        if stored[-_DIGEST_BYTES:] != digest([content, key.encode()]):
+        if stored[-_DIGEST_BYTES:] != _seal(key, [content]):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -106,7 +94,7 @@ class Cache:
                 with self._opened(self.folder):
                     partial.touch(0o600 if self.holds_code else 0o666)
                 with partial.open("wb") as file:
-                    file.writelines([*pieces, digest([*pieces, key.encode()])])
+                    file.writelines([*pieces, _seal(key, pieces)])
                 partial.replace(self._path(key))
             finally:
                 partial.unlink(missing_ok=True)
@@ -153,8 +141,42 @@ class Cache:
                     path.unlink()
 
 
+def _seal(key: str, pieces: Sequence[Bytes]) -> bytes:
+    """Only has to show damage, so for a large content it rests on checksums, which are much faster."""
+    chunks = _chunks(pieces)
+    return _sha256([key.encode(), *_map(_crc32 if len(chunks) > 1 else _sha256, chunks)])
+
+
+def _chunks(pieces: Sequence[Bytes]) -> list[list[memoryview]]:
+    chunks: list[list[memoryview]] = [[]]
+    room = _CHUNK_BYTES
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest) > room:
+            chunks[-1].append(rest[:room])
+            chunks.append([])
+            rest, room = rest[room:], _CHUNK_BYTES
+        chunks[-1].append(rest)
+        room -= len(rest)
+    return chunks
+
+
+def _map(function: Callable[[Sequence[Bytes]], bytes], chunks: Sequence[Sequence[Bytes]]) -> list[bytes]:
+    if len(chunks) > 1:
+        with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as threads:  # At a limit on threads.
+            return list(threads.map(function, chunks))
+    return list(map(function, chunks))
+
+
 def _sha256(pieces: Sequence[Bytes]) -> bytes:
     state = hashlib.sha256()
     for piece in pieces:
         state.update(piece)
     return state.digest()
+
+
+def _crc32(pieces: Sequence[Bytes]) -> bytes:
+    value = size = 0
+    for piece in pieces:
+        value, size = zlib.crc32(piece, value), size + len(piece)
+    return value.to_bytes(4) + size.to_bytes(4)

@@ -68,7 +68,8 @@ class Executor:
 
     def _enqueuer(self) -> Enqueue:
         if _launches(self.code.instructions) < _MAX_BATCH:
-            return self._launcher.prepare(next(self._batches(self._queue)))
+            work = next(self._batches(self._queue))
+            return self._launcher.prepare_standby(work, self._queue) or self._launcher.prepare(work)
         executor = weakref.proxy(self)  # A cycle would keep the buffers until the next collection.
 
         def piece_by_piece(queue: cl.CommandQueue) -> None:

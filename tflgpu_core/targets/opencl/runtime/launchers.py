@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import pyopencl as cl
 
 from tflgpu_core.errors import DeviceError
 from tflgpu_core.targets.opencl.codegen.code import Call, Move
-from tflgpu_core.targets.opencl.runtime.storage import Place
+from tflgpu_core.targets.opencl.runtime.standby import Standby
+from tflgpu_core.targets.opencl.runtime.storage import Place, host_buffer
+from tflgpu_kernels.primitives.formula import NDArray
 from tflgpu_kernels.schedules import dispatch
 from tflgpu_kernels.schedules.kernel import DeviceTraits
 
 Bound = tuple[Call | Move, Sequence[Place]]  # With the places of its arguments at one step.
+_MOST_IN_A_SHORT_RUN = 1024  # Calls and moves.
 
 
 class Launcher(Protocol):
     def prepare(self, work: Sequence[Bound]) -> Callable[[cl.CommandQueue], object]:
         """Gives a function that enqueues the work."""
+
+    def prepare_standby(self, work: Sequence[Bound], queue: cl.CommandQueue) -> Standby | None:
+        """Gives a function that does the work to its end, if it has a faster way than to enqueue and wait."""
 
     def warm_up(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
         """Launches each OpenCL kernel of the work, since some drivers finish compiling only then."""
@@ -41,6 +47,9 @@ class DirectLauncher:
             for each, places in work
         ]
         return lambda queue: [step(queue) for step in steps]
+
+    def prepare_standby(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
+        return None
 
     def warm_up(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
         self.prepare(work)(queue)
@@ -79,7 +88,10 @@ def _move(move: Move, places: Sequence[Place]) -> Callable[[cl.CommandQueue], cl
 
 
 class Dispatcher:
-    """`functions` has the number of each call's function in the program."""
+    """`functions` has the number of each call's function in the program.
+
+    A worker that stands by holds up the queue, so that is only for a dispatcher that `owns_queue`.
+    """
 
     def __init__(
         self,
@@ -87,7 +99,9 @@ class Dispatcher:
         functions: Mapping[Call, int],
         buffers: Iterable[cl.Buffer],
         traits: DeviceTraits,
+        owns_queue: bool,
     ) -> None:
+        self._owns_queue = owns_queue
         self._functions = functions
         self._traits = traits
         self._buffers = {buffer: number for number, buffer in enumerate(dict.fromkeys(buffers))}
@@ -95,7 +109,10 @@ class Dispatcher:
             raise DeviceError(f"the model needs more than {dispatch.BUFFERS} of the device's largest buffers")
         self._kernel = cl.Kernel(program, dispatch.ENTRY_POINT)
         self._context = self._kernel.context
-        self._board = self._upload(dispatch.empty_board(traits))
+        board = dispatch.empty_board(traits)
+        self._board = host_buffer(self._context, board.nbytes)
+        self._counters = cast(NDArray, self._board.hostbuf).view(board.dtype)
+        self._counters[...] = board
         self._table: cl.Buffer | None = None  # The one that the kernel is bound to.
         self._kernel.set_arg(1, self._board)
         unused = [self._board] * (dispatch.BUFFERS - len(self._buffers))
@@ -104,6 +121,12 @@ class Dispatcher:
 
     def prepare(self, work: Sequence[Bound]) -> Callable[[cl.CommandQueue], cl.Event]:
         return self._prepare(work, apart=False)[0]
+
+    def prepare_standby(self, work: Sequence[Bound], queue: cl.CommandQueue) -> Standby | None:
+        if not self._owns_queue or len(work) > _MOST_IN_A_SHORT_RUN:
+            return None
+        alone, _ = self._prepare(work, apart=False, alone=True)
+        return Standby(queue, self._counters, self.prepare(work), alone)
 
     def warm_up(self, work: Sequence[Bound], queue: cl.CommandQueue) -> None:
         """There is only one kernel, and an empty table launches it as well as any."""
@@ -120,11 +143,11 @@ class Dispatcher:
         return list((cycles / max(cycles.sum(), 1) * _seconds(event)).tolist())
 
     def _prepare(
-        self, work: Sequence[Bound], apart: bool
+        self, work: Sequence[Bound], apart: bool, alone: bool = False
     ) -> tuple[Callable[[cl.CommandQueue], cl.Event], cl.Buffer]:
         words = dispatch.encode([self._command(*each) for each in work], apart)
         table, clock = self._upload(words), self._upload(np.zeros(words[0] + 1, np.int64))
-        size = dispatch.work_groups(words, self._traits), 1, 1
+        size = 1 if alone else dispatch.work_groups(words, self._traits), 1, 1
 
         def launch(queue: cl.CommandQueue) -> cl.Event:
             if self._table is not table:

@@ -93,8 +93,9 @@ class Linked:
 
         def launcher(own: Mapping[Call, str], buffers: Iterable[cl.Buffer]) -> Launcher:
             if traits.dispatched:
+                functions = {call: numbers[name] for call, name in own.items()}
                 return Dispatcher(
-                    program, {call: numbers[name] for call, name in own.items()}, buffers, traits
+                    program, functions, buffers, traits, len(codes) == 1 and not traits.shares_weights
                 )
             return DirectLauncher(program, own)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyopencl as cl
 from tflgpu_core.graph.ir import Value
 from tflgpu_core.limits import ALIGNMENT, MAX_BUFFER
 from tflgpu_core.targets.opencl.runtime.memory import Block, Layout, plan_memory
+from tflgpu_core.targets.opencl.runtime.standby import Standby
 from tflgpu_kernels.primitives.formula import NDArray
 from tflgpu_kernels.schedules.kernel import DeviceTraits
 
@@ -86,11 +88,7 @@ class _HostStorage(Storage):
     """PoCL's CPU device works on the host's memory in place. A copy then need not wake one of its threads."""
 
     def _buffer(self, size: int) -> cl.Buffer:
-        memory = np.empty(size + ALIGNMENT, np.uint8)
-        aligned = memory[-memory.ctypes.data % ALIGNMENT :][:size]
-        return cl.Buffer(
-            self.queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=aligned
-        )
+        return host_buffer(self.queue.context, size)
 
     def write(self, arrays: Iterable[tuple[Place, NDArray]]) -> list[cl.Event]:
         self.queue.finish()
@@ -109,22 +107,32 @@ class _HostStorage(Storage):
 
     def runner(self, inputs: Sequence[Slot], outputs: Sequence[Slot], enqueue: Enqueue) -> Run:
         sources, targets = ([_view(*slot) for slot in slots] for slots in (inputs, outputs))
-        queue = self.queue
+        queue, execute = self.queue, enqueue if isinstance(enqueue, Standby) else partial(_finish, enqueue)
 
         def run(arrays: Sequence[NDArray]) -> list[NDArray]:
             for view, array in zip(sources, arrays, strict=True):
                 view[...] = array if array.shape == view.shape else array.reshape(view.shape)
-            try:
-                enqueue(queue)
-            finally:
-                queue.finish()  # Also after an interrupt: the device's memory goes with the model.
+            execute(queue)
             return [view.copy() for view in targets]
 
         return run
 
 
+def host_buffer(context: cl.Context, size: int) -> cl.Buffer:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    return cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR, hostbuf=aligned)
+
+
 def open_storage(context: cl.Context, traits: DeviceTraits, share: bool = True) -> Storage:
     return (_HostStorage if traits.dispatched else Storage)(cl.CommandQueue(context), share)
+
+
+def _finish(enqueue: Enqueue, queue: cl.CommandQueue) -> None:
+    try:
+        enqueue(queue)
+    finally:
+        queue.finish()  # Also after an interrupt, since the device's memory goes with the model.
 
 
 def _view(place: Place, like: NDArray | Value) -> NDArray:
