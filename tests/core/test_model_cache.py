@@ -95,7 +95,7 @@ def test_a_process_that_is_older_than_its_source_caches_nothing(load, tmp_path, 
 
 def test_a_custom_op_is_never_served_from_before_its_definition(load, m, monkeypatch):
     x = m.input(X.shape)
-    content = m.build(m.op("Cached", x, custom=b"", shape=x.shape))
+    content = m.build(m.custom("Cached", x, shape=x.shape))
     assert [is_warm(load(content)) for _ in range(2)] == [False, True]
     monkeypatch.setitem(DEFINITIONS, (True, "Cached"), None)  # To have it removed afterwards.
     for function in (lambda x: x * x, lambda x: x + x):
