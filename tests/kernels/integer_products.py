@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflgpu_kernels.primitives.formula import INT32
-from tflgpu_kernels.primitives.kinds import Conv, Depthwise, MatMul, Pool, Resample, Window
+from tflgpu_kernels.primitives.formula import FLOAT32, INT32
+from tflgpu_kernels.primitives.kinds import Conv, Depthwise, MatMul, PackedMatMul, Pool, Resample, Window
 
 _STRIDED = Window((3, 3), (3, 7), stride=(2, 2), before=(1, 1))
 _DILATED = Window((2, 5), (6, 9), dilation=(3, 2), before=(1, 4))
@@ -38,3 +38,24 @@ def integer_products(b, given, rng):
     yield b.emit(Pool((1, 5, 13, 10), _STRIDED, "add"), [given(draw(650, "uint8"))], INT32)
     positions = [b.constant(rng.integers(-999, 9999, count, INT32)) for count in (5, 3)]
     yield b.emit(Resample((2, 3, 4, 9), (5, 3)), [given(draw(216, "int8")), *positions], INT32)
+
+
+def packed_products(b, given, rng):
+    """Large enough for 16-bit sums. The inputs lie on their slabs' grids, so nothing is rounded."""
+    for op in (
+        PackedMatMul(1, 13, 128, 112, 8, 128, has_zero_points=False),
+        PackedMatMul(2, 8, 64, 96, 4, 32, has_zero_points=True),
+        PackedMatMul(1, 9, 48, 96, 2, 48, has_zero_points=False),
+    ):
+        count, words, blocks, *_ = op.operand_sizes
+        steps = rng.integers(-32767, 32768, (count // 16, 16))
+        steps[:, 5] = rng.choice([-32767, 32767], len(steps))
+        x = steps.reshape(-1, min(op.block, 64)) * 2.0 ** rng.integers(
+            -18, -14, (count // min(op.block, 64), 1)
+        )
+        constants = [
+            rng.integers(-(2**31), 2**31, words, np.int32),
+            rng.uniform(-1, 1, blocks).astype(FLOAT32),
+        ]
+        constants += [rng.integers(-8, 8, blocks, np.int8)] * op.has_zero_points
+        yield b.emit(op, [given(x.astype(FLOAT32)), *map(b.constant, constants)], FLOAT32)

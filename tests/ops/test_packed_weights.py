@@ -113,6 +113,24 @@ test_on_the_device = table_test(
     }
 )
 
+
+def test_a_large_product_keeps_15_bits_of_each_part_of_a_row(device):
+    """Rows of any size, an outlier, zeros and a NaN. A processor may round the input to 16-bit integers."""
+    weights, rng, m = ByChannel((100, 256), "int8"), np.random.default_rng(0), ModelBuilder()
+    x = np.float32(rng.normal(size=(9, 256)) * np.logspace(-20, 20, 9)[:, None])
+    x[4, 7], x[5], x[6, 200] = 1000, 0, np.nan
+    y = m.op("FULLY_CONNECTED", m.input(x.shape), weights(m), None, shape=(9, 100))
+    (found,), expected = (
+        compile_model(m.build(y), device=device.index).run([x]),
+        x @ weights.real.T.astype(float),
+    )
+    half_steps = np.abs(x.reshape(9, -1, 64)).max(axis=2).repeat(64, axis=1) / 32767 / 2
+    # Errors that are uniform within half a step add up to this, in the root mean square.
+    noise = np.sqrt(half_steps.astype(float) ** 2 / 3 @ weights.real.T**2)
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    assert not (np.abs(found - expected) > 5 * noise).any()
+
+
 NEWER = {
     "int2": Blockwise((20, 64), (1, 32), "int2"),
     "int8, float zero points": Blockwise((5, 24), (1, 8), "int8", "float32", "float32"),

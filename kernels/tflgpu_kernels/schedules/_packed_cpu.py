@@ -5,6 +5,7 @@ from __future__ import annotations
 from tflgpu_kernels.primitives.formula import ceil_div
 from tflgpu_kernels.primitives.kinds import PANEL, PackedMatMul, Pair
 from tflgpu_kernels.schedules._grid import choose_lanes, cpu_items
+from tflgpu_kernels.schedules._packed_pairs_cpu import pairs_pay, schedule_packed_pairs
 from tflgpu_kernels.schedules._product import as_product
 from tflgpu_kernels.schedules.kernel import Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import Launch, render
@@ -24,6 +25,8 @@ def _rank_tiles(rows: int, vectors: int, registers: int) -> list[Pair]:
 
 
 def schedule_packed(op: PackedMatMul, spec: KernelSpec) -> Kernel:
+    if pairs_pay(op, spec):
+        return schedule_packed_pairs(op, spec)
     traits = spec.traits
     lanes = choose_lanes(PANEL, traits)
     vectors = op.columns // lanes

@@ -29,6 +29,7 @@ class DeviceTraits:
     dispatched: bool = False  # Whether one launch runs many kernels; see `dispatch.py`.
     shares_weights: bool = False  # Whether weights must be laid out alike for every tile.
     staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
+    has_pair_dot: bool = False  # Whether one instruction multiplies two pairs of shorts and adds them up.
     byte_dot: ByteDot | None = None
 
     @property

@@ -52,6 +52,7 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
         device.local_mem_size,
         "cl_khr_fp16" in device.extensions.split(),
         dispatched=chosen == "cpu" and on_x86,
+        has_pair_dot=on_x86 and device.native_vector_width_float >= 8,
         byte_dot=vnni_of_host() if on_x86 else byte_dot_of(device),
     )
 
