@@ -41,7 +41,7 @@ def integer_products(b, given, rng):
 
 
 def packed_products(b, given, rng):
-    """Large enough for 16-bit sums. The inputs lie on the grid of each slab, so that rounding hides nothing."""
+    """Large enough for 16-bit sums. The inputs lie on their slabs' grids, so nothing is rounded."""
     for op in (
         PackedMatMul(1, 13, 128, 112, 8, 128, has_zero_points=False),
         PackedMatMul(2, 8, 64, 96, 4, 32, has_zero_points=True),
