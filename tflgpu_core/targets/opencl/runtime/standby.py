@@ -81,6 +81,7 @@ class Standby:
                 if board[SERVED] != ticket:  # It may have served this one just before it left.
                     self._event = self._launch_alone(queue)
             elif perf_counter() > deadline:
+                self._runs_left //= 2  # The worker may lack a core, so the next race comes sooner.
                 queue.finish()
 
 
