@@ -90,7 +90,7 @@ def test_new_winners_traits_or_source_make_a_miss(load, monkeypatch):
 def test_a_process_that_is_older_than_its_source_caches_nothing(load, tmp_path, monkeypatch):
     monkeypatch.setattr(tflgpu_core, "IMPORTED_AT_NS", 0)
     load()
-    assert not (tmp_path / "models").exists()
+    assert not (tmp_path / "generated").exists()
 
 
 def test_a_custom_op_is_never_served_from_before_its_definition(load, m, monkeypatch):
@@ -135,7 +135,7 @@ def test_large_weights_and_checks_are_the_same_warm(load, m):
 )
 def test_an_entry_that_cannot_be_trusted_is_a_miss(load, tmp_path, spoil):
     load()
-    spoil(*(tmp_path / "models").iterdir())
+    spoil(*(tmp_path / "generated").iterdir())
     assert not is_warm(load())
 
 
@@ -143,7 +143,7 @@ def test_a_model_that_would_fill_the_cache_is_not_kept(load, m, tmp_path, monkey
     monkeypatch.setenv("TFLGPU_MODEL_CACHE_MIB", "1")
     table = m.rng.random((100, 1000), np.float32)
     load(m.build(m.op("GATHER", table, m.input((1,), "int32"), shape=(1, 1000))), keep_on_cpu=["GATHER"])
-    assert not (tmp_path / "models").exists()
+    assert not (tmp_path / "generated").exists()
     monkeypatch.setenv("TFLGPU_MODEL_CACHE_MIB", "lots")
     with pytest.raises(TflgpuError, match="TFLGPU_MODEL_CACHE_MIB must be a whole number"):
         load()

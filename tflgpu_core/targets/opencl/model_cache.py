@@ -57,7 +57,7 @@ def load_cached(
     target: OpenCl, content: Content, limits: Limits, options: PlanOptions, plan: Callable[[], Plan]
 ) -> Executable:
     """Loads the model from the cache, or else from `plan()`, which must follow from the other arguments."""
-    cache = Cache(cache_root() / "models", _limit_bytes(), holds_code=True)
+    cache = Cache(cache_root() / "generated", _limit_bytes(), holds_code=True)
     largest = cache.limit_bytes // _LEAST_ENTRIES
     setting = _setting(target, limits, options) if len(content) <= largest else None
     if setting is None:
