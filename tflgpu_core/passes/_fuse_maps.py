@@ -8,7 +8,7 @@ from tflgpu_core.graph.compose import read_through
 from tflgpu_core.graph.ir import Node, Value
 from tflgpu_core.passes._splice import loads_of, splice
 from tflgpu_core.passes.rewrite import Context
-from tflgpu_kernels.primitives.formula import Map, Step, View, whole_box
+from tflgpu_kernels.primitives.formula import INT32, Map, Step, View, whole_box
 
 
 def fuse_maps(node: Node, context: Context) -> Node | None:
@@ -23,7 +23,7 @@ def fuse_maps(node: Node, context: Context) -> Node | None:
 
 def _inline(node: Node, outer: Map, producer: Node, context: Context) -> Node | None:
     inner = producer.primitive
-    if not isinstance(inner, Map):
+    if not isinstance(inner, Map) or _narrows_sums(producer, context):
         return None
     views = {i: view for i in loads_of(outer, node.inputs, producer.output) if (view := outer.steps[i].view)}
     points = sum(
@@ -40,6 +40,21 @@ def _inline(node: Node, outer: Map, producer: Node, context: Context) -> Node | 
         replacements[position] = steps
     spliced = splice(outer, node.inputs, replacements, producer.inputs)
     return None if spliced is None else Node(*spliced, node.output, node.sources | producer.sources)
+
+
+def _narrows_sums(node: Node, context: Context) -> bool:
+    """Such a formula must become an epilogue. Inside its reader it might not, and sums would be stored."""
+    return (
+        node.output.dtype.kind in "iu"
+        and node.output.dtype.itemsize == 1
+        and any(
+            value.dtype == INT32
+            and value.size == node.output.size
+            and (head := context.producer(value)) is not None
+            and not isinstance(head.primitive, Map)
+            for value in node.inputs
+        )
+    )
 
 
 def _inline_at_inner_shape(
