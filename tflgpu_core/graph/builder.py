@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from tflgpu_core.errors import InvalidModelError, UnsafeModelError
 from tflgpu_core.graph.evaluate import evaluate, work_of
-from tflgpu_core.graph.expr import Array, Call, Expr, Iota, Literal, Lookup, broadcast_shapes
+from tflgpu_core.graph.expr import Array, Call, Element, Expr, Iota, Literal, Lookup, broadcast_shapes
 from tflgpu_core.graph.invariants import MAX_ELEMENTS, address_range
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_core.limits import MAX_RANK, Budget
@@ -86,6 +86,11 @@ class Builder:
         data = np.asarray(values, dtype)
         self.pay(memory=data.nbytes)
         return Array.holding(data)
+
+    def scalars(self, numbers: npt.ArrayLike, dtype: DType) -> list[Expr]:
+        """Constants that together are one operand of a kernel."""
+        vector = self.constant(numbers, dtype)
+        return [Element((), dtype, vector, position) for position in range(vector.size)]
 
     def pay(self, memory: int = 0, work: int = 0) -> None:
         """Call it ahead of any computing on the host whose cost the file can choose."""
@@ -196,6 +201,9 @@ class Builder:
             if isinstance(term, Literal):
                 return Step("literal", term.dtype, value=term.number)
             view = _broadcast_view(term.shape, len(shape))
+            if isinstance(term, Element):
+                view = view._replace(offset=term.position)
+                return Step("load", term.dtype, slot=slot_of(term.vector), view=view)
             if isinstance(term, Iota):
                 return Step("index", term.dtype, view=view)
             assert isinstance(term, Array)
@@ -350,12 +358,14 @@ class Builder:
             *x.shape
         )
 
-    def reduce(self, combiner: Combiner, expr: Expr, axes: Sequence[int]) -> Array:
-        """Reduces over some axes, which stay in the shape with extent 1."""
-        x = self.compute(expr)
+    def reduce(
+        self, combiner: Combiner, expr: Expr, axes: Sequence[int], dtype: DType | None = None
+    ) -> Array:
+        """Reduces over some axes, which stay in the shape with extent 1. Sums of 8 bits may ask for int32."""
+        x, dtype = self.compute(expr), expr.dtype if dtype is None else dtype
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
         if x.size == 0:
-            return self.full(shape, neutral_element(combiner, x.dtype), x.dtype)
+            return self.full(shape, neutral_element(combiner, dtype), dtype)
         while x.shape != shape:
             # One primitive takes a run of neighbouring axes.
             start = stop = next(axis for axis, extent in enumerate(x.shape) if extent != shape[axis])
@@ -368,13 +378,13 @@ class Builder:
             if extent > _LONG_REDUCTION:
                 parts = next(count for count in range(math.isqrt(extent) // 2, 0, -1) if extent % count == 0)
                 x, extent = (
-                    self.emit(Reduce(outer * parts, extent // parts, inner, combiner), [x], x.dtype),
+                    self.emit(Reduce(outer * parts, extent // parts, inner, combiner), [x], dtype),
                     parts,
                 )
             if extent > 1:
-                x = self.emit(Reduce(outer, extent, inner, combiner), [x], x.dtype)
+                x = self.emit(Reduce(outer, extent, inner, combiner), [x], dtype)
             x = x.reshape(*reduced)
-        return x
+        return self.compute(x.cast(dtype))
 
     def matmul(self, left: Array, right: Array, zero_points: Pair | None = None) -> Array:
         """Multiplies matrices, broadcasting the leading axes.

@@ -111,6 +111,16 @@ class Lookup(Expr):
 
 
 @dataclass(eq=False)
+class Element(Expr):
+    """One number of a constant vector."""
+
+    shape: Shape
+    dtype: DType
+    vector: Array
+    position: int
+
+
+@dataclass(eq=False)
 class Literal(Expr):
     """A number in the kernel's text. Make one that differs between layers a constant, so they share code."""
 

@@ -8,7 +8,7 @@ import math
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.expr import Expr
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.operands import extents, moved, pairs
+from tflgpu_core.ops.operands import extents, moved, padding_for, pairs, stays_in_8_bits
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known
 from tflgpu_kernels.primitives.formula import Shape
@@ -50,9 +50,11 @@ def _block_shape(op: Op) -> Shape:
 
 @lowers("SPACE_TO_BATCH_ND", known(1, "block shape"), known(2, "paddings"), moves_data=True)
 def space_to_batch(op: Op) -> Expr:
-    x, block = op.input(0), _block_shape(op)
+    x, block = op.stored(0) if stays_in_8_bits(op) else op.input(0), _block_shape(op)
     axes, batch, rest = len(block), x.shape[0], x.shape[len(block) + 1 :]
-    padded = op.builder.pad(x, [(0, 0), *pairs(op, 2, "paddings", axes), *[(0, 0)] * len(rest)])
+    padded = op.builder.pad(
+        x, [(0, 0), *pairs(op, 2, "paddings", axes), *[(0, 0)] * len(rest)], padding_for(op, x)
+    )
     counts = _count_blocks(padded.shape[1 : axes + 1], block)
     woven = padded.reshape(batch, *itertools.chain(*zip(counts, block, strict=True)), math.prod(rest))
     # [batch, count, block, count, block, ..., rest] → [blocks..., batch, counts..., rest]

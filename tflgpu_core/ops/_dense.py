@@ -17,6 +17,7 @@ from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import real_result, rule
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32
+from tflgpu_kernels.primitives.kinds import Pair
 
 
 @rule("the weights must be in the default format")
@@ -26,19 +27,23 @@ def default_weights_format(op: Op) -> bool:
 
 @lowers("FULLY_CONNECTED", real_result, named_activation, default_weights_format)
 def fully_connected(op: Op) -> Expr:
-    x, builder, packed = real_input(op, 0), op.builder, _packed.packable(op, 1)
+    x, packed = real_input(op, 0), _packed.packable(op, 1)
     weights = packed if packed and len(packed.shape) == 2 else real_input(op, 1, rank=2)
-    units, depth = weights.shape
+    return _activate_fully(op, add_bias(op, 2, dense_sums(op, x, weights)))
+
+
+def dense_sums(op: Op, x: Array, weights: Array | _packed.Weights, zero_points: Pair | None = None) -> Array:
+    (units, depth), builder = weights.shape, op.builder
     if not depth or x.size % depth:
         raise InvalidModelError(f"its input {list(x.shape)} is not made of rows of {depth}")
     rows = x.size // depth
     if isinstance(weights, Array):
-        result = builder.matmul(x.reshape(rows, depth), builder.transpose(weights, (1, 0)))
+        result = builder.matmul(x.reshape(rows, depth), builder.transpose(weights, (1, 0)), zero_points)
     else:
         result = _packed.matmul(builder, x.reshape(1, rows, depth), weights).reshape(rows, units)
     if op.options("FullyConnectedOptions").keepNumDims:
         result = result.reshape(*x.shape[:-1], units)
-    return _activate_fully(op, add_bias(op, 2, result))
+    return result
 
 
 def _activate_fully(op: Op, x: Expr) -> Expr:
@@ -57,7 +62,7 @@ def batch_matmul(op: Op) -> Expr:
 
     def operand(position: int, adjoint: bool) -> Array:
         x = op.builder.compute(op.stored(position).cast(INT32)) if stored else real_input(op, position)
-        return op.builder.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if adjoint else x
+        return adjoint_of(op.builder, x) if adjoint else x
 
     left = operand(0, options.adjX)
     if not stored and left.rank > 1 and (packed := _packed.packable(op, 1)):
@@ -65,6 +70,10 @@ def batch_matmul(op: Op) -> Expr:
         if left.shape[-1] == weights.shape[-1]:
             return _batch_with_packed(op.builder, left, weights)
     return op.builder.matmul(left, operand(1, options.adjY))
+
+
+def adjoint_of(builder: Builder, x: Array) -> Array:
+    return builder.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2))
 
 
 def _batch_with_packed(builder: Builder, x: Array, weights: _packed.Weights) -> Array:

@@ -10,7 +10,7 @@ from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr
 from tflgpu_core.ops.activations import activate, named_activation
 from tflgpu_core.ops.op import Op, resolve_axis
-from tflgpu_core.ops.operands import moved, unrescaled
+from tflgpu_core.ops.operands import moved, stays_in_8_bits, unrescaled
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known
 
@@ -24,15 +24,21 @@ def _parts(op: Op) -> list[Array]:
 
 @lowers("CONCATENATION", named_activation, moves_data=True)
 def concatenation(op: Op) -> Expr:
-    axis = op.options("ConcatenationOptions").axis
-    if op.input(0).rank == 0:
-        return activate(op, op.builder.concat([part.reshape(1) for part in _parts(op)], 0))
-    return activate(op, op.builder.concat(_parts(op), resolve_axis(axis, op.input(0).rank)))
+    return activate(op, concatenated(op, _parts(op)))
+
+
+def concatenated(op: Op, parts: Sequence[Array]) -> Array:
+    rank = len(op.shape(0))
+    if rank == 0:
+        return op.builder.concat([part.reshape(1) for part in parts], 0)
+    return op.builder.concat(parts, resolve_axis(op.options("ConcatenationOptions").axis, rank))
 
 
 @lowers("PACK", moves_data=True)
 def pack(op: Op) -> Expr:
-    options, parts, shape = op.options("PackOptions"), _parts(op), op.shape(0)
+    options, shape, positions = op.options("PackOptions"), op.shape(0), range(len(op.operator.inputs))
+    as_stored = all(stays_in_8_bits(op, position) for position in positions)
+    parts = list(map(op.stored, positions)) if as_stored else _parts(op)
     if options.valuesCount != len(parts):
         raise InvalidModelError(f"it has {len(parts)} inputs, not {options.valuesCount}")
     for part in parts:

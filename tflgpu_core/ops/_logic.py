@@ -9,7 +9,7 @@ from collections.abc import Callable
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.expr import Array, Expr, call, clamp, select
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.operands import outside, unrescaled
+from tflgpu_core.ops.operands import carried, outside
 from tflgpu_core.ops.registry import lowers
 from tflgpu_kernels.primitives.formula import BOOL
 
@@ -79,7 +79,7 @@ def right_shift(op: Op) -> Expr:
 @lowers("SELECT")
 def select_rows(op: Op) -> Expr:
     """The condition has the shape of the values, or is a scalar, or has one entry per row of axis 0."""
-    condition, if_true, if_false = boolean_input(op, 0), unrescaled(op, 1), unrescaled(op, 2)
+    condition, if_true, if_false = boolean_input(op, 0), carried(op, 1), carried(op, 2)
     if condition.size == if_true.size == if_false.size == 1:
         return _select_broadcast(op)
     shape = if_true.shape
@@ -92,7 +92,7 @@ def select_rows(op: Op) -> Expr:
 
 
 def _select_broadcast(op: Op) -> Expr:
-    result = select(boolean_input(op, 0), unrescaled(op, 1), unrescaled(op, 2))
+    result = select(boolean_input(op, 0), carried(op, 1), carried(op, 2))
     declared = op.output().shape
     if result.size == math.prod(declared) == 1:
         # Converters mix scalars and one-element tensors here, and the CPU keeps the file's shape.

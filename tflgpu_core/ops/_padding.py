@@ -13,12 +13,13 @@ from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, call
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.operands import (
+    carried,
     extents,
     listed,
     moved,
+    padding_for,
     pairs,
     scalar,
-    unrescaled,
     unscaled,
     unscaled_scalar,
 )
@@ -29,8 +30,10 @@ from tflgpu_core.ops.rules import known
 @lowers("PAD", known(1, "paddings"), moves_data=True)
 @lowers("PADV2", known(1, "paddings"), moves_data=True)
 def pad(op: Op) -> Expr:
-    x = unrescaled(op)
-    return op.builder.pad(x, pairs(op, 1, "paddings", x.rank), scalar(op, 2, like=x) if op.has(2) else None)
+    x = carried(op)
+    return op.builder.pad(
+        x, pairs(op, 1, "paddings", x.rank), scalar(op, 2, like=x) if op.has(2) else padding_for(op, x)
+    )
 
 
 @lowers("MIRROR_PAD", known(1, "paddings"), moves_data=True)

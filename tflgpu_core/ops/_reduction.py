@@ -11,7 +11,7 @@ from tflgpu_core.ops._logic import boolean_input
 from tflgpu_core.ops.op import Op, resolve_axes, resolve_axis
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import Rule, known
-from tflgpu_kernels.primitives.formula import INT64, ceil_div
+from tflgpu_kernels.primitives.formula import INT64, DType, ceil_div
 from tflgpu_kernels.primitives.kinds import Combiner, Scan
 
 # A longer running sum is done in blocks, which is more parallel and rounds less.
@@ -21,16 +21,16 @@ _SCAN_BLOCK = 64
 _known_axes = known(1, "axes")
 
 
-def _reduce(op: Op, combiner: Combiner, x: Expr) -> Expr:
+def reduced(op: Op, combiner: Combiner, x: Expr, dtype: DType | None = None) -> Expr:
     axes = resolve_axes(op.ints(1), x.rank) if x.rank else []
-    result = op.builder.reduce(combiner, x, axes)
+    result = op.builder.reduce(combiner, x, axes, dtype)
     if op.options("ReducerOptions").keepDims:
         return result
     return result.reshape(*(extent for axis, extent in enumerate(x.shape) if axis not in axes))
 
 
 def _register(name: str, combiner: Combiner, *rules: Rule) -> None:
-    lowers(name, _known_axes, *rules)(lambda op: _reduce(op, combiner, op.input(0)))
+    lowers(name, _known_axes, *rules)(lambda op: reduced(op, combiner, op.input(0)))
 
 
 _register("SUM", "add", numeric_result)
@@ -41,18 +41,18 @@ _register("REDUCE_MIN", "min")
 
 @lowers("REDUCE_ALL", _known_axes)
 def reduce_all(op: Op) -> Expr:
-    return _reduce(op, "min", boolean_input(op, 0))
+    return reduced(op, "min", boolean_input(op, 0))
 
 
 @lowers("REDUCE_ANY", _known_axes)
 def reduce_any(op: Op) -> Expr:
-    return _reduce(op, "max", boolean_input(op, 0))
+    return reduced(op, "max", boolean_input(op, 0))
 
 
 @lowers("MEAN", _known_axes, numeric_result)
 def mean(op: Op) -> Expr:
     x = op.input(0)
-    total = _reduce(op, "add", x if x.dtype.kind == "f" else x.cast(INT64))
+    total = reduced(op, "add", x if x.dtype.kind == "f" else x.cast(INT64))
     count = math.prod(x.shape) // max(total.size, 1)
     return (total / op.builder.constant(count, total.dtype)).cast(x.dtype)
 

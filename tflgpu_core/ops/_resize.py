@@ -19,7 +19,7 @@ _HALF = np.float32(0.5)
 _BYTES_PER_POSITION = 32  # On the host, with temporaries.
 
 
-def _new_size(op: Op) -> Pair:
+def new_size(op: Op) -> Pair:
     height, width = op.ints(1, count=2)
     if min(height, width) < 1:
         raise InvalidModelError(f"cannot resize to {height}×{width}")
@@ -36,7 +36,7 @@ def _positions(extent: int, count: int, align_corners: bool, half_pixel: bool) -
 
 @lowers("RESIZE_BILINEAR", real_result, known(1, "size"))
 def resize_bilinear(op: Op) -> Expr:
-    x, size, options = sampled_image(op), _new_size(op), op.options("ResizeBilinearOptions")
+    x, size, options = sampled_image(op), new_size(op), op.options("ResizeBilinearOptions")
     centred = options.halfPixelCenters
     if centred and options.alignCorners:
         raise InvalidModelError("align_corners and half_pixel_centers exclude each other")
@@ -62,7 +62,7 @@ def resize_nearest_neighbor(op: Op) -> Expr:
     x, options = moved(op, rank=4), op.options("ResizeNearestNeighborOptions")
     batch, height, width, channels = x.shape
     nearest = []
-    for extent, count in zip((height, width), _new_size(op), strict=True):
+    for extent, count in zip((height, width), new_size(op), strict=True):
         positions = _positions(extent, count, options.alignCorners, options.halfPixelCenters).astype(
             np.float64
         )

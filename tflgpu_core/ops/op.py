@@ -46,6 +46,7 @@ class Scope:
         self.is_nested = False
         self.reached: Expr = Literal((), BOOL, 1)  # Whether the CPU would run these ops at all.
         self.checks: list[Check] = []
+        self.exact: dict[Operator, str] = {}  # The ops that equal a kernel of LiteRT's, with its kernel set.
         self._stored: MutableMapping[int, Array] = {}
         self._real: dict[Tensor, Array] = {}
         # The forms of the file's constants. Nested scopes share them, so a body's weights exist once.
@@ -79,7 +80,7 @@ class Scope:
     def nested(self, subgraph: Subgraph, condition: Expr | None = None) -> Scope:
         """The scope of a subgraph that is called from this one, where the condition holds."""
         scope = Scope(self.model, subgraph, self.builder, self.variables)
-        scope.is_nested = True
+        scope.is_nested, scope.exact = True, self.exact
         scope._constants, scope._real_constants = self._constants, self._real_constants
         scope.reached = self.reached if condition is None else call("and", self.reached, condition)
         return scope
@@ -245,19 +246,20 @@ class Op:
         """
         tensor = self.tensor(position)
         plain = tensor.type in ("INT32", "INT64") and self.operator.name not in ("QUANTIZE", "DEQUANTIZE")
-        array = self.scope.stored(tensor.index) if plain else self.scope.real(tensor.index)
+        stored = self.stored(position, rank)
+        return stored if plain else self.scope.real(tensor.index)
+
+    def inputs(self) -> list[Array]:
+        return [self.input(position) for position in range(len(self.operator.inputs))]
+
+    def stored(self, position: int, rank: int | None = None) -> Array:
+        """The input as the file's type, even if it is quantised."""
+        array = self.scope.stored(self.tensor(position).index)
         if rank is not None and array.rank != rank:
             raise InvalidModelError(
                 f"its input {position} must have rank {rank}, not the shape {list(array.shape)}"
             )
         return array
-
-    def inputs(self) -> list[Array]:
-        return [self.input(position) for position in range(len(self.operator.inputs))]
-
-    def stored(self, position: int) -> Array:
-        """The input as the file's type, even if it is quantised."""
-        return self.scope.stored(self.tensor(position).index)
 
     def update(self, position: int, result: Expr) -> None:
         """Sets what a variable input holds from now on."""

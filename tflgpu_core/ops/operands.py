@@ -14,11 +14,37 @@ from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, Shape
 from tflgpu_kernels.primitives.kinds import Pair
 
 
+def stays_in_8_bits(op: Op, position: int = 0) -> bool:
+    """Whether the op is to pass on this input's stored values, with no float in between."""
+    output = op.output()
+    return (
+        op.builder.in_integers
+        and op.tensor(position).type == output.type
+        and output.type in ("INT8", "UINT8")
+        and (output.quantization is None or output.quantization.scale.size == 1)
+    )
+
+
+def carried(op: Op, position: int = 0) -> Array:
+    """An input whose elements the op picks from, and does not rescale."""
+    return op.stored(position) if stays_in_8_bits(op, position) else unrescaled(op, position)
+
+
+def padding_for(op: Op, x: Array) -> Array | None:
+    """What stands for a real zero among these values of the output, unless that is zero itself."""
+    grid = op.output().quantization
+    if grid is None or x.dtype.itemsize > 1 or not grid.zero_point.any():
+        return None
+    return op.builder.constant(grid.zero_point[0].astype(x.dtype))
+
+
 def moved(op: Op, position: int = 0, rank: int | None = None) -> Array:
     """An input whose elements are copied to the output.
 
     The CPU copies bytes, so where the two are quantised differently the stored values are what moves.
     """
+    if stays_in_8_bits(op, position):
+        return op.stored(position, rank)
     real, grid, output = op.input(position, rank), op.tensor(position).quantization, op.output()
     same_grid = grid is not None and grid.scale.size == 1 and grid.matches(output.quantization)
     return real if same_grid or output.type == "FLOAT32" else op.stored(position)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,21 @@ from tflgpu_core.tflite.model import Operator, Tensor
 
 # Gives the real values of the op's outputs. Where an output is quantised, the caller rounds them.
 Lowering = Callable[[Op], Expr | Sequence[Expr | Handle]]
+KernelSet = Literal["xnnpack", "builtin"]
+
+
+class Exact(NamedTuple):
+    """An op's stored result, which is bit for bit that of its kernel in one of LiteRT's kernel sets."""
+
+    result: Expr
+    kernel_set: KernelSet
+
+
+class Inexact(Exception):
+    """An exact lowering does not know this form of its op, which is then imitated in float."""
+
+
+ExactLowering = Callable[[Op], Exact]
 
 
 @dataclass(frozen=True)
@@ -23,11 +40,12 @@ class OpDefinition:
     lowering: Lowering
     rules: tuple[Rule, ...]
     moves_data: bool
+    exactly: ExactLowering | None = None
 
     def lower(self, op: Op) -> None:
         op.builder.source = op.operator.index
         with np.errstate(all="ignore"):  # Extreme scales and options overflow here as they do on the CPU.
-            lowered = self.lowering(op)
+            lowered = self._results(op)
         results = [lowered] if isinstance(lowered, Expr) else lowered
         if len(results) != len(op.operator.outputs):
             raise InvalidModelError(f"it has {len(op.operator.outputs)} outputs, not {len(results)}")
@@ -39,6 +57,13 @@ class OpDefinition:
                 and all(_share_grid(output, each) for each in op.tensors if is_real(each))
             )
             op.scope.define(output.index, result, on_grid)
+
+    def _results(self, op: Op) -> Expr | Sequence[Expr | Handle]:
+        if self.exactly and op.builder.in_integers and op.output().quantization:
+            with contextlib.suppress(Inexact):
+                result, op.scope.exact[op.operator] = self.exactly(op)
+                return result
+        return self.lowering(op)
 
 
 def _share_grid(output: Tensor, other: Tensor) -> bool:
@@ -58,6 +83,17 @@ def lowers(
     def register(lowering: Lowering) -> Lowering:
         DEFINITIONS[custom, name] = OpDefinition(lowering, rules, moves_data)
         return lowering
+
+    return register
+
+
+def lowers_exactly(*names: str) -> Callable[[ExactLowering], ExactLowering]:
+    """Gives ops that have a lowering another, which is tried first where they are to compute in integers."""
+
+    def register(exactly: ExactLowering) -> ExactLowering:
+        for name in names:
+            DEFINITIONS[False, name] = replace(DEFINITIONS[False, name], exactly=exactly)
+        return exactly
 
     return register
 
