@@ -78,7 +78,9 @@ def plant_in_lowering(monkeypatch, name, change):
 
 
 def replace_lowering(monkeypatch, name, wrong):
-    """`wrong` takes the right lowering and the op."""
+    """`wrong` takes the right lowering and the op. A quantised op is then imitated in float."""
     key = next(key for key in DEFINITIONS if key[1] == name)
     right = DEFINITIONS[key]
-    monkeypatch.setitem(DEFINITIONS, key, replace(right, lowering=lambda op: wrong(right.lowering, op)))
+    monkeypatch.setitem(
+        DEFINITIONS, key, replace(right, lowering=lambda op: wrong(right.lowering, op), exactly=None)
+    )

@@ -4,7 +4,10 @@ import copy
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from judging import plant_in_lowering, replace_lowering
+from tflgpu_core.graph.expr import select
 from tflgpu_core.ops import convolution
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import DEFINITIONS
@@ -16,6 +19,22 @@ from tflgpu_core.tflite.model import ABSENT
 
 def wrong_result(name, change):
     return lambda monkeypatch: plant_in_lowering(monkeypatch, name, change)
+
+
+def off_by_one(name, output=None):
+    """In the exact lowering of every op of that name, or of the one with that output."""
+
+    def plant(monkeypatch):
+        right = DEFINITIONS[False, name]
+
+        def wrong(op):
+            y, kernel_set = right.exactly(op)
+            is_hit = output is None or op.output().name == output
+            return (select(y < np.iinfo(y.dtype).max, y + 1, y) if is_hit else y), kernel_set
+
+        monkeypatch.setitem(DEFINITIONS, (False, name), replace(right, exactly=wrong))
+
+    return plant
 
 
 def misread(name, edit):

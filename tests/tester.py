@@ -5,6 +5,7 @@
 
 Every table runs on the device in both schedules and both precisions, many cases to a build. `make test` runs
 the fp32 half of a `table_test` and the NumPy evaluator for a `host_test`; the rest is the slow device tier.
+A case whose ops are all exact must equal the `xnnpack` kernel set, if that runs it.
 """
 
 import functools
@@ -16,9 +17,12 @@ import pytest
 
 from engines import FP16, FP32, HOST, stored_inside, to_half, transform_wholly
 from models import ModelBuilder
+from tflgpu_core.errors import InterpreterError
+from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_core.tflite.model import DTYPES
 from tflgpu_core.tflite.reader import read_model
+from tflgpu_core.validation.exactness import is_exact, is_imitated_here
 
 SEED = 0
 CASES_PER_BUILD = 96
@@ -81,33 +85,47 @@ class _Example:
 
     inputs: list
     outputs: list
-    quantised: list
+    may_be_off: list  # For each output, whether by a step.
     in_half: list  # For each input and then each output, whether a half can hold it.
 
 
 def _example(case, steps, precision):
     m, rng = ModelBuilder(), np.random.default_rng(SEED + 1)
     content = m.build(*add_case(case, m))
-    graph, rounded = read_model(content).subgraphs[0], to_half if precision == "fp16" else np.asarray
+    model = read_model(content)
+    graph, rounded = model.subgraphs[0], to_half if precision == "fp16" else np.asarray
     inputs = [
         case.inputs(rng)
         if case.inputs
         else [rounded(random_input(graph.tensors[i], rng)) for i in graph.inputs]
         for _ in range(steps)
     ]
+    quantised = [graph.tensors[i].quantization is not None for i in graph.outputs]
+    must_equal = not case.expected and any(quantised) and _is_exact(model)
     if case.expected:
         reference = case.reference()
         outputs = [reference(*arrays) for arrays in inputs]
     else:
-        outputs = list(map(CpuRunner(content, case.kernel_set, 1).run, inputs))
+        try:
+            outputs = list(
+                map(CpuRunner(content, "xnnpack" if must_equal else case.kernel_set, 1).run, inputs)
+            )
+        except InterpreterError:
+            if not must_equal:
+                raise
+            must_equal, outputs = False, list(map(CpuRunner(content, case.kernel_set, 1).run, inputs))
     in_half = [
         values.dtype == np.float32 and np.allclose(to_half(values), values, tolerance, 0, equal_nan=True)
         for runs, tolerance in ((inputs, 0), (outputs, 2**-10))
         for values in map(np.array, zip(*runs, strict=True))
     ]
-    return _Example(
-        inputs, outputs, [graph.tensors[i].quantization is not None for i in graph.outputs], in_half
-    )
+    return _Example(inputs, outputs, [each and not must_equal for each in quantised], in_half)
+
+
+def _is_exact(model):
+    """Whether every op claims to give LiteRT's very bits on this machine."""
+    plan = make_plan(model)
+    return is_imitated_here() and bool(plan.scope.exact) and all(is_exact(plan, op) for op in plan.device_ops)
 
 
 def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
@@ -153,7 +171,7 @@ def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
             run_together(batch, engine, device)[name], wanted.outputs + wanted.outputs[:again], strict=True
         )
         for actual, expected in runs:
-            for output in zip(actual, expected, wanted.quantised, strict=True):
+            for output in zip(actual, expected, wanted.may_be_off, strict=True):
                 assert_close(*output, tolerance, cases[name].half_floor * (engine.precision == "fp16"))
 
     return test

@@ -32,6 +32,7 @@ class PlanOptions:
     quantized_ops: bool = True
     keep_fp32: OpChoice = ()
     max_tensor_bytes: int = MAX_TENSOR_BYTES  # The device's largest allocation.
+    in_integers: bool = True  # Off, 8-bit ops are imitated in float under any profile.
 
     def __or__(self, other: "PlanOptions") -> "PlanOptions":
         """Joins both: lists add up, and what the other sets wins."""
@@ -44,6 +45,7 @@ class PlanOptions:
             self.quantized_ops and other.quantized_ops,
             (*self.keep_fp32, *other.keep_fp32),
             min(self.max_tensor_bytes, other.max_tensor_bytes),
+            self.in_integers and other.in_integers,
         )
 
 

@@ -14,7 +14,7 @@ from tflgpu_core.ops._quantization import dequantize
 from tflgpu_core.ops.activations import activate, named_activation
 from tflgpu_core.ops.complex_numbers import join, product, split
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.operands import carried
+from tflgpu_core.ops.operands import unrescaled
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import Rule, real_result, rule
 
@@ -108,7 +108,7 @@ def multiply(op: Op) -> Expr:
 
 def _extreme(function: str, op: Op) -> Expr:
     """As on the CPU, a NaN comes through from the second operand."""
-    return call(function, carried(op, 1), carried(op, 0))
+    return call(function, unrescaled(op, 1), unrescaled(op, 0))
 
 
 for _prefix in ("", "STABLEHLO_"):

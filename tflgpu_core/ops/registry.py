@@ -57,6 +57,8 @@ class OpDefinition:
                 and all(_share_grid(output, each) for each in op.tensors if is_real(each))
             )
             op.scope.define(output.index, result, on_grid)
+            if self.moves_data and op.builder.in_integers and _is_in_8_bits(output, result):
+                op.scope.exact.setdefault(op.operator, "builtin")
 
     def _results(self, op: Op) -> Expr | Sequence[Expr | Handle]:
         if self.exactly and op.builder.in_integers and op.output().quantization:
@@ -64,6 +66,10 @@ class OpDefinition:
                 result, op.scope.exact[op.operator] = self.exactly(op)
                 return result
         return self.lowering(op)
+
+
+def _is_in_8_bits(output: Tensor, result: Expr | Handle) -> bool:
+    return output.quantization is not None and isinstance(result, Expr) and result.dtype.itemsize == 1
 
 
 def _share_grid(output: Tensor, other: Tensor) -> bool:

@@ -74,7 +74,7 @@ def _analyse(
 ) -> tuple[Analysis, set[int]]:
     """Also gives the ops that the engine itself refuses."""
     profile, refused = PROFILES[options.profile], set()
-    scope = _entry_scope(model, subgraph, shapes, profile.in_integers)
+    scope = _entry_scope(model, subgraph, shapes, profile.in_integers and options.in_integers)
     analysis = Analysis(scope, [], [])
     tangled = {
         graph: fault for graph in reachable(model, subgraph.operators) if (fault := data_flow_fault(graph))

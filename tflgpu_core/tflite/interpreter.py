@@ -122,6 +122,11 @@ class CpuRunner:
                 self._invoke_signature(inputs)
             return [as_held(self._read(index)) for index in subgraph.outputs]
 
+    def delegated_outputs(self) -> set[int]:
+        """The tensors that a delegate computes for the first subgraph. For after a run."""
+        nodes = self._interpreter._get_ops_details()
+        return {int(index) for node in nodes if node["op_name"] == "DELEGATE" for index in node["outputs"]}
+
     def _read(self, index: int) -> NDArray:
         try:
             array: NDArray = self._interpreter.get_tensor(index, self._subgraph.index)

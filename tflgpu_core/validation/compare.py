@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -82,6 +82,17 @@ class Subject:
     def against_labels(self, expected: NDArray, share: float, disagreement: float = 0.0) -> Comparison:
         """Labels and indices are equal or not, so each that differs counts as 1. `share` of them may."""
         return self.within(expected, math.sqrt(int(share * expected.size)), disagreement, as_labels=True)
+
+    def against_bits(self, expected: NDArray) -> Comparison:
+        is_label = expected.dtype.kind not in "fc" and not self.quantum
+        row = self.within(expected, 0.0, as_labels=is_label)
+        if row.passed or is_label or math.isinf(row.error_l2):
+            return row
+        count, size = np.count_nonzero(_difference(self.actual, expected, False)), expected.size
+        worst = f"{row.max_abs_error:.3g}"
+        return replace(
+            row, fault=f"it must be exact, but {count:,} of its {size:,} values are off, by up to {worst}"
+        )
 
     def against_steps(self, expected: NDArray, tolerance: Tolerance) -> Comparison:
         largest = float(np.abs(_widen(expected)).max(initial=0))

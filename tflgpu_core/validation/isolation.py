@@ -70,9 +70,10 @@ def isolate(trace: Trace, sites: Sequence[Site], *, joined: bool = False) -> Iso
         for index, site in enumerate(assembly.sites)
         if trace.plan.keeps_fp32(site.frame.caller or site.operator)
     ]
-    # Profiles choose ops, not kernels, and these ops have been chosen already.
+    # These ops have been chosen already, so of the profile only its arithmetic counts.
     model, largest = read_model(assembly.graph.standalone(), NO_LIMITS), trace.plan.options.max_tensor_bytes
-    plan = make_plan(model, PlanOptions(keep_fp32=kept, max_tensor_bytes=largest))
+    in_integers = trace.plan.scope.builder.in_integers
+    plan = make_plan(model, PlanOptions(keep_fp32=kept, max_tensor_bytes=largest, in_integers=in_integers))
     stateful = holds_state(plan.model, plan.subgraph, plan.subgraph.operators)
     most = len(trace.frames[0].samples) if stateful else _MOST_SAMPLES
     samples = {

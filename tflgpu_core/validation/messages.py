@@ -17,7 +17,7 @@ Status = Literal["passed", "disputed", "mismatch", "inconclusive"]
 class Verdict:
     status: Status
     message: str
-    reference: str  # A kernel set, then what was changed for it, then `+op_by_op` where that applies.
+    reference: str  # A kernel set, then what was changed for it, then `+exact` and `+op_by_op` if they apply.
     comparisons: list[Comparison]
     hazards: list[str] = field(default_factory=list)  # What did no harm here, but may on other inputs.
 

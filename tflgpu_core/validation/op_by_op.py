@@ -16,8 +16,6 @@ from tflgpu_core.inputs.steps import Steps
 from tflgpu_core.rewrites.float_form import has_dynamic_range_weights, has_float_form, has_plainer_form
 from tflgpu_core.targets.base import Compiler, Runner, Target
 from tflgpu_core.tflite.dataflow import (
-    RECURRENT,
-    is_basic_lstm,
     is_hybrid_recurrent,
     is_quantized,
     name_of,
@@ -30,6 +28,7 @@ from tflgpu_core.validation._detected_ops import compare_detection_op
 from tflgpu_core.validation._disputes import is_approximation
 from tflgpu_core.validation._inner import compare_inner
 from tflgpu_core.validation.compare import Comparison, Place, Subject, disagreement_of
+from tflgpu_core.validation.exactness import DEFAULT_SET, is_delegated, is_exact_recurrence, is_imitated_here
 from tflgpu_core.validation.isolation import IsolatedOps, Site, isolate, sites_of
 from tflgpu_core.validation.reference import edit_for_reference, run_on_cpu, run_reference, run_steps
 from tflgpu_core.validation.tolerances import TOLERANCES, Tolerance
@@ -68,14 +67,47 @@ def compare_ops(
         return []
     results = sorted(_run(isolated, target.load(isolated.plan)), key=_moment)
     lists = [result for result in results if is_detector(result.site.operator)]
-    others = [result for result in results if not is_detector(result.site.operator)]
-    rows = dict(zip(others, _compare_results(trace, others, tolerance), strict=True))
+    rows = _compare_exact(trace, isolated, results) if isinstance(target, Compiler) else {}
+    others = [result for result in results if not (is_detector(result.site.operator) or result in rows)]
+    rows |= dict(zip(others, _compare_results(trace, others, tolerance), strict=True))
     # These ops compute in float at any precision.
     found, turned = _compare_lists(
         trace, lists, TOLERANCES["fp32"] if target.precision == "fp16" else tolerance
     )
     rows |= found
     return [_past_ties(row, result, turned) for result in results for row in rows[result]]
+
+
+def _compare_exact(
+    trace: Trace, isolated: IsolatedOps, results: list[_Result]
+) -> dict[_Result, list[Comparison]]:
+    """An exact op must equal some kernel set's. Leaves out one whose own kernel LiteRT has not run."""
+    operators, known = isolated.plan.subgraph.operators, isolated.plan.scope.exact
+    imitated = {site: known[op] for site, op in zip(isolated.sites, operators, strict=True) if op in known}
+    rows, shown = dict[_Result, Comparison](), dict[_Result, Comparison]()
+    unequal = [result for result in results if result.site in imitated]
+    for kernel_set in (trace.kernel_set, *trace.other_kernel_sets):
+        if kernel_set == trace.kernel_set:
+            theirs = {_key(result): result.sample.values[result.index] for result in unequal}
+        else:
+            sites = {result.site for result in unequal}
+            theirs = _run_again(trace, sites, partial(_run_as_it_is, kernel_set=kernel_set))
+        for result in (result for result in unequal if _key(result) in theirs):
+            row = result.subject.against_bits(theirs[_key(result)])
+            if row.passed:
+                rows[result] = row
+            elif kernel_set == imitated[result.site]:
+                shown[result] = row
+        unequal = [result for result in unequal if result not in rows]
+    doubted = {result.site for result in unequal if result in shown and is_imitated_here()}
+    wrong = {site for site in doubted if imitated[site] != DEFAULT_SET or _is_delegated(trace, site)}
+    rows |= {result: shown[result] for result in unequal if result in shown and result.site in wrong}
+    return {result: [row] for result, row in rows.items()}
+
+
+def _is_delegated(trace: Trace, site: Site) -> bool:
+    alone = isolate(trace, [site])
+    return is_delegated(alone.plan, alone.rounds[0])
 
 
 def _compare_results(trace: Trace, results: list[_Result], tolerance: Tolerance) -> list[list[Comparison]]:
@@ -148,8 +180,8 @@ def _moment(result: _Result) -> tuple[int, ...]:
 def _compare(result: _Result, expected: NDArray, tolerance: Tolerance) -> Comparison:
     subject, (frame, operator) = result.subject, result.site
     if subject.quantum:
-        if operator.name in RECURRENT and not is_basic_lstm(operator) and len(operator.intermediates) <= 5:
-            return subject.within(expected, 0.0, most_steps=0)  # LiteRT's kernel is integers throughout.
+        if is_exact_recurrence(frame.subgraph, operator):
+            return subject.within(expected, 0.0, most_steps=0)
         return subject.against_steps(expected, tolerance)
     if expected.dtype.kind in "fc":
         return compare_inner(

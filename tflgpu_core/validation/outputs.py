@@ -66,6 +66,22 @@ class OutputJudge:
             rows = self._as_sets(detector, rows, best, steps, kernel_sets)
         return rows
 
+    def exactly(self, reference: Reference) -> list[Comparison]:
+        expected = self._written(reference).outputs
+        return [
+            self._subject(run, position).against_bits(values)
+            for run in self._written_runs
+            for position, values in enumerate(expected[run.step])
+        ]
+
+    def closely(self, reference: Reference, steps: Steps) -> list[Comparison]:
+        """For floats that follow from the reference's own integers, so that no spread excuses anything."""
+        best, rows = self.strictly([reference])
+        rows = [row for row in rows if row.passed or row.place.part is None]  # It may be small by chance.
+        for detector in self._detectors:
+            rows = self._as_sets(detector, rows, best, steps, [reference.kernel_set], is_exact=True)
+        return rows
+
     def within_spread(
         self, references: Sequence[Reference], others: Sequence[Reference], steps: Steps
     ) -> tuple[Reference, list[Comparison]]:
@@ -153,6 +169,7 @@ class OutputJudge:
         reference: Reference,
         steps: Steps,
         kernel_sets: Sequence[str],
+        is_exact: bool = False,
     ) -> list[Comparison]:
         """Judges anew the runs in which the detections are not the CPU's, in the CPU's order."""
         places = [row.place for row in failed(rows) if row.place.output_index in detector.fields]
@@ -163,10 +180,12 @@ class OutputJudge:
             and (runs := detector_inputs(self.plan, detector, steps, kernel_sets))
         ):
             return rows
+        runs = [each[:1] for each in runs] if is_exact else runs
         revised: dict[Place, Comparison] = {}
         for run in (run for run in self._written_runs if (run.step, run.after_reset) in doubted):
             alike = runs[: max(len(ordinary(steps)), run.step + 1)]
             noise = {i: CHAOS_MARGIN * largest_gap(alike, i) + _quantum(self.plan, i) for i in runs[0][0]}
+            noise = dict.fromkeys(noise, 0.0) if is_exact else noise
             found = SetJudge(self.plan, detector, self.tolerances, runs, noise).compare(
                 run.step,
                 steps[run.step],

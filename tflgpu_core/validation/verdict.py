@@ -15,11 +15,18 @@ from tflgpu_core.targets.base import Compiled, Compiler, Runner, Target
 from tflgpu_core.tflite.dataflow import downstream, has_quantized_activations
 from tflgpu_core.validation._black_box import judge_black_box
 from tflgpu_core.validation._disputes import is_immaterial
+from tflgpu_core.validation._exact_outputs import compare_behind_exact_ops
 from tflgpu_core.validation._overflow import judge_overflows
 from tflgpu_core.validation._turns import judge_in_turns
 from tflgpu_core.validation._zero_points import ignored_zero_points
 from tflgpu_core.validation.case import Case
 from tflgpu_core.validation.compare import Comparison, failed
+from tflgpu_core.validation.exactness import (
+    DEFAULT_SET,
+    computes_in_integers,
+    default_reference,
+    would_show_a_fault,
+)
 from tflgpu_core.validation.kernels import compare_kernels
 from tflgpu_core.validation.messages import Status, Verdict, describe_faults
 from tflgpu_core.validation.op_by_op import compare_ops
@@ -92,8 +99,16 @@ def _judge_compiled(case: Case, target: Compiler, compiled: Compiled, op_by_op: 
         runs = run_steps(compiled, case.steps, plan.is_stateful)
         judge = OutputJudge(plan, runs, case.tolerances(target.precision).outputs)
         best, outputs = judge.strictly(case.references)
+        default = default_reference(case.references) if computes_in_integers(plan) else None
+        equal = judge.exactly(default) if default else []
+        equal = [] if failed(equal) else equal
         if failed(overflows):
             verdict = Verdict("mismatch", describe(failed(overflows)), best.kernel_set + name, outputs)
+        elif default and equal:
+            is_enough = not op_by_op and would_show_a_fault(plan, default, case.steps)
+            verdict = _judge_equal(
+                case, equal, None if is_enough else _judge_inside(case, target, compiled, judge, equal)
+            )
         elif (
             op_by_op
             or has_quantized_activations(plan.model, plan.subgraph)
@@ -115,6 +130,17 @@ def _judge_compiled(case: Case, target: Compiler, compiled: Compiled, op_by_op: 
     harmless = [row for row in overflows if row.passed]
     hazards = [f"{describe(harmless)}; on these inputs that changes no output"] if harmless else []
     return replace(verdict, comparisons=verdict.comparisons + overflows, hazards=verdict.hazards + hazards)
+
+
+def _judge_equal(case: Case, outputs: list[Comparison], inside: Verdict | None) -> Verdict:
+    """Of a model that computes in integers, and whose outputs are the default kernel set's."""
+    name = f"{DEFAULT_SET}{reference_edits(case.plan)}+exact"
+    message = f"the outputs equal those of {DEFAULT_SET} bit for bit"
+    if inside is None:
+        return Verdict("passed", message + _over(case.steps), name, outputs)
+    if inside.status != "passed":
+        return inside
+    return replace(inside, message=f"{message}, and {inside.message}", reference=f"{name}+op_by_op")
 
 
 def _undeclared_segments(case: Case) -> str:
@@ -139,9 +165,12 @@ def _judge_inside(
     inner = compare_ops(trace, target, tolerance)
     if not failed(inner):
         inner += compare_kernels(trace, target, compiled, tolerance, inner)
-    if failed(outputs):
-        outputs = judge.coarsely(case.references, case.steps, trace.kernel_set)
-    excused = judge.allowing_near_ties(outputs)
+    if not failed(inner) and (tight := compare_behind_exact_ops(case, target, judge)):
+        outputs = excused = tight
+    else:
+        if failed(outputs):
+            outputs = judge.coarsely(case.references, case.steps, trace.kernel_set)
+        excused = judge.allowing_near_ties(outputs)
     name = f"{trace.kernel_set}{reference_edits(plan)}+op_by_op"
     if faults := failed(inner + excused):
         return Verdict("mismatch", describe(faults), name, outputs + inner)

@@ -130,7 +130,7 @@ class ModelRow(Row, total=False):
     reference: Annotated[
         str,
         "The CPU kernel set, after `tflite-runtime:` if it is that package's, then any of "
-        "`+gru_in_builtins`, `+mediapipe_in_builtins`, `+dequantized_weights` and `+op_by_op`",
+        "`+gru_in_builtins`, `+mediapipe_in_builtins`, `+dequantized_weights`, `+exact` and `+op_by_op`",
     ]
     launches: Annotated[int, "Kernel launches per inference"]
     unique_kernels: Annotated[int, "Distinct kernels in the program"]

@@ -21,7 +21,14 @@ from tflgpu_core.ops.integer._grid import (
     round_half_away,
     saturated,
 )
-from tflgpu_core.ops.integer._tables import every_real, every_value, in_libm, looked_up, tabulated
+from tflgpu_core.ops.integer._tables import (
+    every_real,
+    every_value,
+    in_libm,
+    looked_up,
+    rounded_by_xnnpack,
+    tabulated,
+)
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.recurrent.fixed_point import split_factor
 from tflgpu_core.ops.registry import Exact, lowers_exactly
@@ -41,8 +48,7 @@ _IN_XNNPACK: dict[str, Callable[[NDArray], NDArray]] = {
 def xnnpack_table(op: Op) -> Exact:
     x, output = grids_of(op, 0)
     require(kernel_set_of(op, op.operator.name != "ELU" or x.dtype == np.int8) == "xnnpack")
-    real = _IN_XNNPACK[op.operator.name](every_real(x))
-    entries = np.rint(real * (np.float32(1) / output.scale) + np.float32(output.zero_point))
+    entries = rounded_by_xnnpack(_IN_XNNPACK[op.operator.name](every_real(x)), output)
     return Exact(looked_up(op.builder, op.stored(0), entries, output), "xnnpack")
 
 

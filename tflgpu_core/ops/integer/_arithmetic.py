@@ -18,6 +18,7 @@ from tflgpu_core.ops.integer._grid import (
     require,
     saturated,
 )
+from tflgpu_core.ops.integer._tables import every_real, looked_up, rounded_by_xnnpack
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.registry import Exact, lowers_exactly
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32
@@ -71,12 +72,23 @@ def multiply(op: Op) -> Exact:
     factor = a.scale * b.scale / output.scale
     kernel_set = kernel_set_of(op, 2**-16 <= factor < 256)
     limits = output.steps_of(fused_bounds(op), kernel_set)
+    if kernel_set == "xnnpack" and op.tensor(0) is op.tensor(1):  # XNNPACK rewrites it as a square.
+        entries = rounded_by_xnnpack(np.square(every_real(a)), output).clip(*limits)
+        return Exact(looked_up(builder, op.stored(0), entries, output), kernel_set)
     product = centred(builder, op.stored(0), a) * centred(builder, op.stored(1), b)
     if kernel_set == "builtin":
         steps = fixed(builder, factor, 2**16).times(product)
         return Exact(saturated(builder, steps, output, limits), kernel_set)
     steps = product.cast(FLOAT32) * builder.constant(factor, FLOAT32)
     return Exact(nearest(builder, steps, output, limits), kernel_set)
+
+
+@lowers_exactly("MAXIMUM", "MINIMUM")
+def extreme(op: Op) -> Exact:
+    grids_of(op, 0, 1)
+    return Exact(
+        call("max" if op.operator.name == "MAXIMUM" else "min", op.stored(0), op.stored(1)), "builtin"
+    )
 
 
 @lowers_exactly("SQUARED_DIFFERENCE")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tflgpu_core.graph.expr import Array
+from tflgpu_core.graph.expr import Array, Iota
 from tflgpu_core.ops._joining import concatenated
 from tflgpu_core.ops.activations import fused_code
 from tflgpu_core.ops.integer._activations import times_256ths
@@ -46,7 +46,7 @@ def quantize(op: Op) -> Exact:
         return Exact(saturated(builder, centred(builder, stored, x), output), "builtin")
     rescale = fixed(builder, float(x.scale) / float(output.scale), 256**x.dtype.itemsize)
     if is_narrow and output.dtype.itemsize == 1 and ratio < 0.5:  # Only then is there a second rounding.
-        steps = times_in_vectors(rescale, centred(builder, stored, x), stored.shape, 16)
+        steps = times_in_vectors(rescale, centred(builder, stored, x), Iota(stored.shape), stored.size, 16)
         return Exact(saturated(builder, steps, output), "builtin")
 
     def formula(values: Array) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +9,13 @@ import numpy.typing as npt
 from ai_edge_litert.schema_py_generated import ActivationFunctionType
 
 from tflgpu_core.graph.builder import Builder
-from tflgpu_core.graph.expr import Expr, Iota, call, clamp, reinterpret, select
+from tflgpu_core.graph.expr import Expr, call, clamp, reinterpret, select
 from tflgpu_core.ops.activations import fused_code
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.recurrent.fixed_point import Multiplier, multiplier
 from tflgpu_core.ops.registry import Inexact, KernelSet
 from tflgpu_core.tflite.model import DTYPES, Tensor
-from tflgpu_kernels.primitives.formula import FLOAT32, INT32, DType, NDArray, Shape
+from tflgpu_kernels.primitives.formula import FLOAT32, INT32, DType, NDArray
 
 EIGHT_BITS = ("INT8", "UINT8")
 XNNPACK_MAX_RANK = 6
@@ -136,11 +135,9 @@ def fixed(builder: Builder, factor: npt.ArrayLike, largest: float) -> Multiplier
     return multiplier(builder, factor)
 
 
-def times_in_vectors(factor: Multiplier, x: Expr, span: Shape, lanes: int) -> Expr:
-    """Some kernels round halves up in whole vectors of the last axes, and away from zero in what is left."""
-    whole = math.prod(span) // lanes * lanes
-    if whole == math.prod(span):
-        return factor.times_rounding_up(x)
-    return (
-        select(Iota(span) < whole, factor.times_rounding_up(x), factor.times(x)) if whole else factor.times(x)
-    )
+def times_in_vectors(factor: Multiplier, x: Expr, position: Expr, count: int, lanes: int) -> Expr:
+    """Of `count` values, some kernels round halves up in whole vectors, and away from zero in the rest."""
+    whole = count // lanes * lanes
+    if whole in (0, count):
+        return factor.times_rounding_up(x) if whole else factor.times(x)
+    return select(position < whole, factor.times_rounding_up(x), factor.times(x))

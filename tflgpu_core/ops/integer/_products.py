@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
 
-from tflgpu_core.graph.expr import Array, Expr
+from tflgpu_core.graph.expr import Array, Expr, Iota, call
 from tflgpu_core.ops._dense import adjoint_of, dense_sums
 from tflgpu_core.ops.convolution import transposed_sums, window_sums
 from tflgpu_core.ops.integer._grid import (
@@ -98,8 +98,10 @@ def _product(op: Op, channel_axis: int, *, x: int = 0, bias: int = 2, symmetric:
     return _Product(op, grid, output, scales, (grid.zero_point, zero_point), offsets, has_constants)
 
 
-def _times_by_channels(factor: Multiplier, x: Expr) -> Expr:
-    return times_in_vectors(factor, x, x.shape[-1:], 8)
+def _by_channels(channels: int) -> _Times:
+    return lambda factor, x: times_in_vectors(
+        factor, x, call("rem", Iota(x.shape[-1:]), channels), channels, 8
+    )
 
 
 @lowers_exactly("CONV_2D")
@@ -125,7 +127,7 @@ def depthwise_conv_2d(op: Op) -> Exact:
         and weights.shape[3] % stated == 0,
     )
     sums = window_sums(op, x, weights, product.zero_points)
-    times = _times_by_channels if x.dtype == np.int8 else Multiplier.times
+    times = _by_channels(weights.shape[3]) if x.dtype == np.int8 else Multiplier.times
     return Exact(product.requantize(sums, kernel_set, times), kernel_set)
 
 
@@ -136,9 +138,10 @@ def transpose_conv(op: Op) -> Exact:
     has_gaps = weights.shape[1] < options.strideH or weights.shape[2] < options.strideW
     fits = declares_images(op, 2) and not (has_gaps and options.padding == Padding.SAME)
     kernel_set = kernel_set_of(op, product.has_constants and _is_constant(op.tensor(0)) and fits)
-    require(kernel_set == "xnnpack")  # How the builtin kernel rounds depends on the place in the image.
+    require(kernel_set == "xnnpack" or x.dtype == np.int8)  # In uint8 it rounds the last pixels apart.
+    times = _by_channels(weights.shape[0])
     result = transposed_sums(
-        op, x, weights, product.zero_points, lambda sums: product.requantize(sums, kernel_set)
+        op, x, weights, product.zero_points, lambda sums: product.requantize(sums, kernel_set, times)
     )
     return Exact(result, kernel_set)
 

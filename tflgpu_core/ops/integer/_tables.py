@@ -22,6 +22,10 @@ def every_real(grid: Grid) -> NDArray:
     return np.asarray((every_value(grid).astype(FLOAT32) - np.float32(grid.zero_point)) * grid.scale)
 
 
+def rounded_by_xnnpack(real: NDArray, output: Grid) -> NDArray:
+    return np.asarray(np.rint(real * (np.float32(1) / output.scale) + np.float32(output.zero_point)))
+
+
 def looked_up(builder: Builder, x: Expr, entries: NDArray, output: Grid) -> Expr:
     """Entries beyond the output's range saturate."""
     return lookup(builder.constant(entries.clip(*output.limits).astype(output.dtype)), x)
