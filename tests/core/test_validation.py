@@ -202,8 +202,8 @@ def quantized():
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
-def test_quantised_activations_are_judged_op_by_op(device, quantized, precision):
-    verdict = judge(quantized, device, precision=precision)
+def test_the_float_imitation_is_judged_op_by_op(device, quantized, precision):
+    verdict = judge(quantized, device, precision=precision, plan={"in_integers": False})
     assert (verdict.status, verdict.reference) == ("passed", "builtin+op_by_op")
     assert roles(verdict) == {"output", "op", "kernel", "repeat"}
     assert [row.place.op_index for row in verdict.comparisons if row.place.role == "op"] == [0, 1, 2, 3] * 2
@@ -228,7 +228,7 @@ def test_only_the_wrong_quantised_op_is_blamed(device, quantized, monkeypatch):
 
 def test_a_pass_that_is_wrong_by_less_than_a_step_is_caught(device, quantized, monkeypatch):
     plant_in_epilogues(monkeypatch, 1.003)
-    verdict = judge(quantized, device)
+    verdict = judge(quantized, device, plan={"in_integers": False})
     assert verdict.status == "mismatch" and "unfused" in verdict.message
     assert {place.role for place in failures(verdict)} == {"kernel"}
 

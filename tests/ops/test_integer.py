@@ -122,4 +122,4 @@ def test_classic_imitates_in_float(m):
     plan = make_plan(read_model(m.build(conv(m, image(m)))), PlanOptions("classic"))
     (graph,) = transform(plan).graphs
     assert not plan.scope.exact
-    assert {value.dtype for value in graph.nodes[-1].inputs} == {np.dtype(np.float32)}
+    assert [value.dtype for value in graph.nodes[-1].inputs[:2]] == [np.float32] * 2

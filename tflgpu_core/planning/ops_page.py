@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tflgpu_core.ops.classic.table import COMMON_CHECKS, COMMON_NEEDS, STOCK_OPS
 from tflgpu_core.ops.cpu_only import CPU_ONLY
-from tflgpu_core.ops.registry import DEFINITIONS
+from tflgpu_core.ops.registry import DEFINITIONS, OpDefinition
 from tflgpu_core.ops.rules import COMMON_RULES, Rule
 
 _PAGE = """\
@@ -35,7 +35,8 @@ Under `classic` also:
 
 The rules under `classic` come on top of those under `full`. The stock delegate checks a rule marked *build*
 only after it has taken the op, and then fails. A *hazard* refuses nothing: it marks where the stock delegate
-may compute something else.
+may compute something else. An *exact* op [gives LiteRT's very bits](profiles.md#quantised-ops) on int8 and
+uint8.
 
 {builtin}
 
@@ -75,11 +76,15 @@ def _lines(rules: Iterable[Rule], prefix: str = "") -> list[str]:
     return [prefix + rule.sentence for rule in rules]
 
 
+def _yes(definition: OpDefinition) -> str:
+    return "**yes**, *exact*" if definition.exactly or definition.moves_data else "**yes**"
+
+
 def _table(custom: bool) -> str:
     rows = ["| Op | `full` | `classic` |", "| --- | --- | --- |"]
     for key in sorted(key for key in {*DEFINITIONS, *STOCK_OPS} if key[0] == custom):
         definition, stock = DEFINITIONS.get(key), STOCK_OPS.get(key)
-        full = ["**yes**", *_lines(definition.rules)] if definition else ["no"]
+        full = [_yes(definition), *_lines(definition.rules)] if definition else ["no"]
         classic = ["no"]
         if stock:
             classic = ["**yes**" if definition else "no, for lack of a kernel", *_lines(stock.checks)]

@@ -140,7 +140,8 @@ def _judge_equal(case: Case, outputs: list[Comparison], inside: Verdict | None) 
         return Verdict("passed", message + _over(case.steps), name, outputs)
     if inside.status != "passed":
         return inside
-    return replace(inside, message=f"{message}, and {inside.message}", reference=f"{name}+op_by_op")
+    rows = outputs + [row for row in inside.comparisons if row.place.role != "output"]
+    return Verdict("passed", f"{message}, and {inside.message}", f"{name}+op_by_op", rows, inside.hazards)
 
 
 def _undeclared_segments(case: Case) -> str:

@@ -72,7 +72,7 @@ def softmax(op: Op) -> Exact:
     grid, output = grid_of(op.tensor(0)), grid_of(op.output(), (*EIGHT_BITS, "INT16"))
     x, builder, beta = op.stored(0), op.builder, np.float32(op.options("SoftmaxOptions").beta)
     is_unsigned = output.dtype == np.uint8
-    require(x.rank and x.size and 0 < beta < np.inf and not (is_unsigned and output.zero_point))
+    require(x.rank and x.size and 0 < beta < 2**30 and not (is_unsigned and output.zero_point))
     require(output.dtype in (grid.dtype, np.int16) and output.scale > 2**-24)
     rows, extent = math.prod(x.shape[:-1]), x.shape[-1]
     lines = x.reshape(rows, extent)
