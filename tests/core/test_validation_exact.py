@@ -7,7 +7,6 @@ import mutations as plant
 from judging import case_of, failures, judge
 from models import ModelBuilder
 from tflgpu_core.diagnosis.diagnose import diagnose
-from tflgpu_core.ops.integer import _products
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.validation import exactness, verdict
 
@@ -124,7 +123,7 @@ def test_a_wrong_prediction_of_the_delegate_is_no_mismatch(device, monkeypatch):
     """The delegate refuses weights that arrive at run time."""
     m = ModelBuilder()
     x, weights = m.input((64, 8), "int8", quant=(2**-4, 0)), m.input((64, 8), "int8", quant=(2**-6, 0))
-    monkeypatch.setattr(_products, "kernel_set_of", lambda *_: "xnnpack")
+    monkeypatch.setattr("tflgpu_core.ops.integer._products.kernel_set_of", lambda *_: "xnnpack")
     found = judge(m.build(m.op("FULLY_CONNECTED", x, weights, None, quant=(0.25, 0))), device)
     assert (found.status, found.reference) == ("passed", "builtin+op_by_op")
     assert max(row.max_error_steps for row in found.comparisons if row.place.role == "op") == 1

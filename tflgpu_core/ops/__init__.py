@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
-# Importing a family registers its ops. In this order the exact lowerings come after those that they extend.
+# Importing a family registers its ops. An exact lowering needs its op registered first: `integer` comes after
+# the private modules, and imports the others.
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

@@ -15,9 +15,9 @@ import numpy as np
 from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, Literal, call, select
-from tflgpu_core.ops._pooling import pool
 from tflgpu_core.ops._windows import make_window, mediapipe_padding, real_input
 from tflgpu_core.ops.op import Op
+from tflgpu_core.ops.pooling import pool
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import real_result, rule
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32

@@ -12,11 +12,11 @@ from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, call
 from tflgpu_core.ops._padding import dilate
-from tflgpu_core.ops._reduction import scan
 from tflgpu_core.ops._scattering import combiner_for
 from tflgpu_core.ops.calls import ops_of_body
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.operands import extents, listed, unscaled, unscaled_scalar
+from tflgpu_core.ops.reduction import scan
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known
 from tflgpu_kernels.primitives.formula import BOOL, INT32

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core.graph.expr import Array, Iota
-from tflgpu_core.ops._joining import concatenated
 from tflgpu_core.ops.activations import fused_code
 from tflgpu_core.ops.integer._activations import times_256ths
 from tflgpu_core.ops.integer._grid import (
@@ -22,6 +21,7 @@ from tflgpu_core.ops.integer._grid import (
     times_in_vectors,
 )
 from tflgpu_core.ops.integer._tables import every_value, looked_up, tabulated
+from tflgpu_core.ops.joining import concatenated
 from tflgpu_core.ops.op import Op
 from tflgpu_core.ops.operands import stays_in_8_bits
 from tflgpu_core.ops.registry import Exact, lowers_exactly

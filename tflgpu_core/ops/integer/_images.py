@@ -5,9 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from tflgpu_core.graph.expr import call, select
-from tflgpu_core.ops._pooling import count_taps, pool, pool_window
-from tflgpu_core.ops._resize import new_size
-from tflgpu_core.ops._windows import image_of
 from tflgpu_core.ops.integer._grid import (
     clamped,
     declares_images,
@@ -18,7 +15,9 @@ from tflgpu_core.ops.integer._grid import (
     require,
 )
 from tflgpu_core.ops.op import Op
+from tflgpu_core.ops.pooling import count_taps, pool, pool_window
 from tflgpu_core.ops.registry import Exact, lowers_exactly
+from tflgpu_core.ops.resize import new_size
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32, NDArray
 from tflgpu_kernels.primitives.kinds import POSITION_BITS, Resample
 
@@ -64,14 +63,20 @@ def _positions(extent: int, count: int, align_corners: bool, half_pixel: bool) -
 @lowers_exactly("RESIZE_BILINEAR")
 def resize_bilinear(op: Op) -> Exact:
     (grid, output), x, builder = grids_of(op, 0), op.stored(0, rank=4), op.builder
+    batch, height, width, channels = x.shape
     size, options = new_size(op), op.options("ResizeBilinearOptions")
-    require(grid == output and op.tensor(1).raw is not None and max(x.shape[1:3]) < 2 ** (31 - POSITION_BITS))
+    require(
+        grid == output and op.tensor(1).raw is not None and max(height, width) < 2 ** (31 - POSITION_BITS)
+    )
     require(declares_images(op) and not (options.alignCorners and options.halfPixelCenters))
-    if x.shape[1:3] == size:
+    if (height, width) == size:
         return Exact(x, "xnnpack")
     positions = (
         builder.constant(_positions(*axis, options.alignCorners, options.halfPixelCenters), INT32)
-        for axis in zip(x.shape[1:3], size, strict=True)
+        for axis in zip((height, width), size, strict=True)
     )
-    samples, bits = builder.emit(Resample(image_of(x), size), [x, *positions], INT32), 2 * POSITION_BITS
+    samples, bits = (
+        builder.emit(Resample((batch, height, width, channels), size), [x, *positions], INT32),
+        2 * POSITION_BITS,
+    )
     return Exact(call("shift_right", samples + 2 ** (bits - 1), bits).cast(output.dtype), "xnnpack")

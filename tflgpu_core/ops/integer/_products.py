@@ -9,8 +9,8 @@ import numpy as np
 from ai_edge_litert.schema_py_generated import Padding
 
 from tflgpu_core.graph.expr import Array, Expr, Iota, call
-from tflgpu_core.ops._dense import adjoint_of, dense_sums
 from tflgpu_core.ops.convolution import transposed_sums, window_sums
+from tflgpu_core.ops.dense import adjoint_of, dense_sums
 from tflgpu_core.ops.integer._grid import (
     Grid,
     declares_images,

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from tflgpu_core.graph.expr import Expr, call, lookup, reinterpret
-from tflgpu_core.ops._reduction import reduced
 from tflgpu_core.ops.integer._grid import (
     EIGHT_BITS,
     XNNPACK_MAX_RANK,
@@ -20,6 +19,7 @@ from tflgpu_core.ops.integer._grid import (
 )
 from tflgpu_core.ops.integer._tables import in_libm
 from tflgpu_core.ops.op import Op, resolve_axes
+from tflgpu_core.ops.reduction import reduced
 from tflgpu_core.ops.registry import Exact, lowers_exactly
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, TABLE_SIZE
 from tflgpu_kernels.primitives.kinds import Scan
