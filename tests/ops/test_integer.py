@@ -5,9 +5,10 @@ import functools
 import numpy as np
 import pytest
 
+import integer_ops
 from engines import HOST, transform_wholly
 from host_tester import host_test
-from integer_ops import OPS, random_op
+from integer_ops import random_op
 from models import ModelBuilder
 from tester import Case, random_input, table_test
 from tflgpu_core.options import PlanOptions
@@ -17,6 +18,7 @@ from tflgpu_core.tflite.interpreter import CpuRunner
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_core.validation.exactness import is_delegated, is_imitated_here
 
+NAMES = list(integer_ops.OPS)
 GRID = (0.05, -7)
 ON_DEVICE = "CONV_2D ADD MUL TANH QUANTIZE AVERAGE_POOL_2D RESIZE_BILINEAR MEAN SOFTMAX"
 
@@ -86,7 +88,7 @@ FUSED = {
     "a square": (square, 1),
 }
 
-test_agrees_with_litert = host_test(drawn(OPS, range(2, 6)) | {name: row[0] for name, row in FUSED.items()})
+test_agrees_with_litert = host_test(drawn(NAMES, range(2, 6)) | {name: row[0] for name, row in FUSED.items()})
 test_agrees_on_the_device = table_test(drawn(ON_DEVICE.split(), [0]) | {"residual": residual})
 
 
@@ -101,7 +103,7 @@ def test_only_8_bit_tensors_are_stored(name, m):
 @pytest.mark.parametrize(
     "seeds", [range(6, 10), pytest.param(range(10, 200), marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_an_op_equals_the_kernel_that_it_claims(name, seeds):
     claimed = 0
     for seed in seeds:
