@@ -1,5 +1,6 @@
 """Runs every kernel template on odd shapes against the IR's NumPy semantics."""
 
+import math
 from dataclasses import replace
 from unittest import mock
 
@@ -23,6 +24,7 @@ from tflgpu_kernels.primitives.kinds import (
     Resample,
     Scan,
     Softmax,
+    TopK,
     Window,
 )
 from tflgpu_kernels.schedules import chain
@@ -97,6 +99,28 @@ def sample_graph(inner=False):
         x, at = given(random(2, 7, 11)), given(np.array(rows, INT32))
         return [b.scatter(x, at, given(random(2, 6, 11)), 1, combiner, ascending=ascending) for _ in range(2)]
 
+    def attention(heads, group, queries, keys, depth, width, turned=False):
+        """With grouped heads and a mask. `turned` stores keys and values with their positions last."""
+
+        def cache(size):
+            shape, order = (keys, heads, 1, size), (1, 2, 0, 3)
+            if turned:
+                shape, order = (heads, 1, size, keys), (0, 1, 3, 2)
+            stored = b.emit(Scan(1, 1, math.prod(shape), False, False), [given(random(*shape))], FLOAT32)
+            return b.transpose(stored.reshape(*shape), order)
+
+        scores = b.matmul(
+            given(random(heads, group, queries, depth)), b.transpose(cache(depth), (0, 1, 3, 2))
+        )
+        logits = b.compute(scores * 0.5 + given(random(queries, keys)))
+        weights = b.emit(Softmax(heads * group * queries, keys), [logits], FLOAT32).reshape(*logits.shape)
+        return b.transpose(b.matmul(weights, cache(width)), (2, 0, 1, 3))
+
+    def norm(rows, extent):
+        x = given(random(rows, extent))
+        centred = b.compute(x - b.reduce("add", x, [1]) / extent)
+        return b.compute(centred / b.reduce("max", centred * centred, [1]) * b.constant(random(extent)))
+
     def bytes_(*shape):
         return b.constant(rng.integers(-127, 128, shape, np.int8))
 
@@ -127,6 +151,12 @@ def sample_graph(inner=False):
         b.matmul(given(random(60, 64)), bytes_(64, 60)),
         b.emit(Scan(3, 7, 11, exclusive=True, reverse=True), [given(random(3, 7, 11))], FLOAT32),
         b.emit(Merge(2, 13, 1, 4, 3), [given(rng.permutation(26).astype(INT64))], INT64),
+        b.emit(TopK(2, 2301, 2, 7), [given(random(2, 2301).round(2))], INT64),
+        b.emit(TopK(3, 5, 1, 4), [given(rng.integers(-2, 2, 15, INT32))], INT64),
+        attention(2, 2, 7, 37, 20, 12),
+        attention(1, 4, 1, 531, 17, 19, turned=True),
+        norm(5, 21),
+        norm(2, 300),
         packed(PackedMatMul(1, 1, 96, 80, 4, 32, has_zero_points=False)),
         packed(PackedMatMul(2, 13, 24, 48, 8, 8, has_zero_points=True)),
         packed(PackedMatMul(1, 61, 80, 64, 2, 16, has_zero_points=True)),

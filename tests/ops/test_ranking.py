@@ -43,6 +43,8 @@ ON_DEVICE = {
     "TOPK_V2 of a long row whose lowest values tie with its padding": Case(
         top((1, 1001), 5, "int32"), lambda rng: [np.int32([[-(2**31)] * 999 + [7, 7]])]
     ),
+    "TOPK_V2 ties, zeros and NaN": Case(top((4, 5), 4), lambda rng: [np.float32(SPECIAL)]),
+    "TOPK_V2 of a row in parts": top((1, 50_001), 40),
     "TOPK_V2 large k with ties": top((3, 300), 290, "int32"),
 }
 ON_HOST = {
@@ -66,7 +68,6 @@ ON_HOST = {
     "ARG_MIN of the extreme integers": arg_given("ARG_MIN", [2**31 - 1, -(2**31), 0], of="int32"),
     "ARG_MAX rank 6": arg_on("ARG_MAX", (2, 1, 3, 4, 2, 3), [3]),
     "ARG_MAX in two stages": arg_on("ARG_MAX", (6000,), 0),
-    "TOPK_V2 ties, zeros and NaN": Case(top((4, 5), 4), lambda rng: [np.float32(SPECIAL)]),
     "TOPK_V2 int64": Case(top((2, 10), 7, "int64"), lambda rng: [WIDE]),
     "TOPK_V2 int64 of a long row": Case(top((2, 700), 7, "int64"), lambda rng: [np.tile(WIDE, 70)]),
     "TOPK_V2 int8 of a very long row": top((2, 70_001), 3, "int8", quant=(0.1, 3)),

@@ -15,6 +15,8 @@ from tflgpu_kernels.primitives.functions import FUNCTIONS, convertible
 from tflgpu_kernels.primitives.kinds import (
     PANEL,
     POSITION_BITS,
+    ROW_REDUCTIONS,
+    Attention,
     Combiner,
     Concat,
     Conv,
@@ -28,9 +30,11 @@ from tflgpu_kernels.primitives.kinds import (
     Primitive,
     Reduce,
     Resample,
+    RowMap,
     Scan,
     Scatter,
     Softmax,
+    TopK,
     Window,
     neutral_element,
 )
@@ -104,9 +108,13 @@ def _evaluate(op: Primitive, operands: list[NDArray]) -> NDArray:
                 _COMBINERS[op.combiner].reduce(operands[0].reshape(op.outer, op.extent, -1), axis=1)
             )
         case Softmax():
-            rows = operands[0].reshape(op.shape)
-            weights = np.exp(rows - rows.max(axis=1, keepdims=True))
-            return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+            return _softmax(operands[0].reshape(op.shape))
+        case Attention():
+            return _attention(op, operands)
+        case RowMap():
+            return _map(op.formula, operands, None)
+        case TopK():
+            return _top_k(op, operands[0].reshape(op.rows, op.extent))
         case Gather():
             indices = operands[1].reshape(op.batch, 1, op.count, 1)
             valid = (indices >= 0) & (indices < op.extent)
@@ -136,6 +144,9 @@ def _map(op: Map, operands: list[NDArray], head: NDArray | None) -> NDArray:
             value = np.asarray(step.value)
         elif step.op == "lookup":
             value = operands[step.slot][values[step.args[0]].astype(np.uint8)]
+        elif step.op in ROW_REDUCTIONS:
+            terms = np.broadcast_to(values[step.args[0]], op.shape)
+            value = _COMBINERS[ROW_REDUCTIONS[step.op]].reduce(terms, axis=-1, keepdims=True)
         elif step.op == "cast":
             value = _before_cast(values[step.args[0]], step.dtype)
         else:
@@ -215,6 +226,29 @@ def _unpacked(
         weights -= by_block(zero_points)
     weights *= by_block(scales)
     return np.asarray(weights.reshape(op.batch, op.depth, op.columns))
+
+
+def _softmax(logits: NDArray) -> NDArray:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _attention(op: Attention, operands: list[NDArray]) -> NDArray:
+    queries, keys, values = (
+        _leaf(Step("load", operands[slot].dtype, slot=slot, view=view), space, operands)
+        for slot, (view, space) in enumerate(zip(op.views, op.spaces, strict=True))
+    )
+    scores = (keys @ (queries * np.float32(op.scale))[..., None])[..., 0]
+    return np.asarray(_softmax(_map(op.logits, operands, scores))[..., None, :] @ values)
+
+
+def _top_k(op: TopK, x: NDArray) -> NDArray:
+    if x.dtype.kind == "f":
+        magnitude = np.abs(x).view(np.int32)
+        x = np.where(np.isnan(x), np.iinfo(np.int32).min, np.where(x < 0, -magnitude, magnitude))
+    keys = (x.astype(np.int64) << 32) + (2**32 - 1 - np.arange(op.extent))
+    parts = np.split(keys, range(op.span, op.extent, op.span), axis=1)
+    return np.concatenate([np.sort(part)[:, ::-1][:, : op.count] for part in parts], axis=1)
 
 
 def _scan(op: Scan, x: NDArray) -> NDArray:

@@ -7,8 +7,18 @@ from collections.abc import Iterable
 
 from tflgpu_core.errors import TflgpuError
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value, row_pitch
-from tflgpu_kernels.primitives.formula import TABLE_SIZE, Map
-from tflgpu_kernels.primitives.kinds import MAX_OPERANDS, Conv, Depthwise, Fused, Pool, Primitive, Resample
+from tflgpu_kernels.primitives.formula import TABLE_SIZE, Map, Shape, View
+from tflgpu_kernels.primitives.kinds import (
+    MAX_OPERANDS,
+    Attention,
+    Conv,
+    Depthwise,
+    Fused,
+    Pool,
+    Primitive,
+    Resample,
+    inner_formula,
+)
 
 # Kernels address with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
@@ -76,29 +86,42 @@ def _node_fault(node: Node) -> str | None:
     if len(node.inputs) > MAX_OPERANDS:
         return "has too many operands"
     if isinstance(primitive, Map):
-        return _formula_fault(primitive, node)
+        return _result_fault(primitive, node)
     head = primitive.head if isinstance(primitive, Fused) else primitive
     if head.operand_sizes != tuple(value.size for value in node.inputs[: len(head.operand_sizes)]):
         return "has operands of the wrong size"
+    if isinstance(head, Attention) and any(map(_leaves, head.views, head.spaces, node.inputs)):
+        return "reads outside an operand"
+    if (inner := inner_formula(head)) and (fault := _formula_fault(inner, node)):
+        return fault
     if not isinstance(primitive, Fused):
         return None
     if math.prod(head.shape) != node.output.size or head.shape[-1] != primitive.tail.shape[-1]:
         return "has an epilogue of another shape"
-    return _formula_fault(primitive.tail, node)
+    return _result_fault(primitive.tail, node)
+
+
+def _leaves(view: View, shape: Shape, operand: Value) -> bool:
+    span = view.span(shape)
+    return span is not None and (span[0] < 0 or span[1] >= operand.size)
+
+
+def _result_fault(formula: Map, node: Node) -> str | None:
+    if formula.dtype != node.output.dtype:
+        return "computes another type than it stores"
+    return _formula_fault(formula, node)
 
 
 def _formula_fault(formula: Map, node: Node) -> str | None:
-    if formula.dtype != node.output.dtype:
-        return "computes another type than it stores"
     for position, step in enumerate(formula.steps):
         if any(arg >= position for arg in step.args):
             return "uses a step before it is computed"
         if step.op == "lookup" and node.inputs[step.slot].size != TABLE_SIZE:
             return "looks up a table of the wrong size"
         if step.op == "load" and step.view is not None:
-            operand, span = node.inputs[step.slot], step.view.span(formula.shape)
+            operand = node.inputs[step.slot]
             if operand.dtype != step.dtype:
                 return "reads an operand as another type"
-            if span is not None and (span[0] < 0 or span[1] >= operand.size):
+            if _leaves(step.view, formula.shape, operand):
                 return "reads outside an operand"
     return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_kernels.primitives.formula import Map, Shape, Step
-from tflgpu_kernels.primitives.kinds import Fused
+from tflgpu_kernels.primitives.kinds import Attention, Fused, Head, RowMap, inner_formula
 
 
 def format_graph(graph: Graph) -> str:
@@ -45,15 +45,26 @@ class _Printer:
             (primitive.head, primitive.tail) if isinstance(primitive, Fused) else (primitive, primitive)
         )
         title = (
-            "Map" if isinstance(head, Map) else f"{head}({', '.join(operands[: len(head.operand_sizes)])})"
+            "Map"
+            if isinstance(head, Map)
+            else f"{_head(head)}({', '.join(operands[: len(head.operand_sizes)])})"
         )
         yield f"{self._typed(node.output)} = {title}  # ops {sorted(node.sources)}"
-        if isinstance(formula, Map):
-            for i, step in enumerate(formula.steps):
-                yield f"    v{i} = {_step(step, formula.shape, operands)}"
+        for prefix, part in (("w", inner_formula(head)), ("v", formula)):
+            if isinstance(part, Map):
+                for i, step in enumerate(part.steps):
+                    yield f"    {prefix}{i} = {_step(step, part.shape, operands, prefix)}"
 
 
-def _step(step: Step, shape: Shape, operands: list[str]) -> str:
+def _head(head: Head) -> str:
+    if isinstance(head, Attention):
+        views = ", ".join(f"[offset {view.offset}, strides {list(view.strides)}]" for view in head.views)
+        sizes = f"rows={head.rows}, keys={head.keys}, depth={head.depth}, width={head.width}"
+        return f"Attention({sizes}, scale={head.scale:g}, views={views})"
+    return "RowMap" if isinstance(head, RowMap) else str(head)
+
+
+def _step(step: Step, shape: Shape, operands: list[str], prefix: str) -> str:
     if step.view is not None:
         source = operands[step.slot] if step.op == "load" else step.op
         if step.view.is_contiguous(shape):
@@ -63,6 +74,6 @@ def _step(step: Step, shape: Shape, operands: list[str]) -> str:
     if step.op == "literal":
         return str(step.value)
     if step.op == "lookup":
-        return f"{operands[step.slot]}[v{step.args[0]}]"
+        return f"{operands[step.slot]}[{prefix}{step.args[0]}]"
     function = str(step.dtype) if step.op == "cast" else step.op
-    return f"{function}({', '.join(f'v{arg}' for arg in step.args)})" if step.args else function
+    return f"{function}({', '.join(f'{prefix}{arg}' for arg in step.args)})" if step.args else function

@@ -20,12 +20,17 @@ from tflgpu_core.ops.rules import known
 from tflgpu_core.tflite.model import DTYPES
 from tflgpu_core.tflite.reader import TYPE_NAMES
 from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, DType, ceil_div
-from tflgpu_kernels.primitives.kinds import Combiner, Merge
+from tflgpu_kernels.primitives.kinds import Combiner, Merge, TopK
 
 _HALF = 2**32
 _INFINITY_BITS = 0x7F800000
 _MERGE_WAYS = 16
 _MIN_BLOCK = 4
+_MAX_SELECTED = 512  # More are sorted. A GPU holds this many twice in local memory.
+# Few long rows are cut into parts for the cores to share, but each part has to find its own threshold.
+_PARTS_WANTED = 8
+_MIN_PART = 16384
+_MIN_PART_PER_SELECTED = 256
 
 
 def order_of(x: Expr, largest: bool = True) -> Expr:
@@ -114,6 +119,18 @@ def top_positions(builder: Builder, order: Expr, count: int) -> Array:
     return builder.compute(_positions(keys))
 
 
+def _selected_positions(builder: Builder, x: Array, count: int) -> Array:
+    """As `top_positions`, in one pass over the elements."""
+    rows, extent = x.shape
+    parts = max(1, min(_PARTS_WANTED // rows, extent // max(_MIN_PART, _MIN_PART_PER_SELECTED * count)))
+    if x.dtype not in (FLOAT32, INT32):
+        x = builder.compute(order_of(x).cast(INT32))
+    keys = builder.emit(TopK(rows, extent, parts, count), [x], INT64)
+    if parts > 1:
+        keys = builder.emit(Merge(rows, parts * count, count, parts, keep=count), [keys], INT64)
+    return builder.compute(_positions(keys))
+
+
 @lowers("TOPK_V2", known(1, "number k"))
 def top_k(op: Op) -> list[Expr]:
     builder, x, (count,) = op.builder, op.stored(0), op.ints(1, count=1)
@@ -130,6 +147,8 @@ def top_k(op: Op) -> list[Expr]:
         by_low = top_positions(builder, call("and", rows, _HALF - 1) - 2**31, extent)
         high = call("shift_right", builder.gather(rows, by_low, 1, batch_axes=1), 32)
         positions = builder.gather(by_low, top_positions(builder, high, count), 1, batch_axes=1)
+    elif count <= _MAX_SELECTED and not builder.for_converter:
+        positions = _selected_positions(builder, rows, count)
     else:
         positions = top_positions(builder, order_of(rows), count)
     shape = (*x.shape[:-1], count)

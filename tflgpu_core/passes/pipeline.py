@@ -10,7 +10,9 @@ from tflgpu_core.graph.invariants import check_graph
 from tflgpu_core.graph.ir import Graph
 from tflgpu_core.passes._fold_input_scale import fold_input_scale
 from tflgpu_core.passes._fold_padding import fold_padding
+from tflgpu_core.passes._fuse_attention import fuse_attention
 from tflgpu_core.passes._fuse_maps import drop_copies, fuse_maps
+from tflgpu_core.passes._fuse_rows import fuse_rows
 from tflgpu_core.passes._keep_tables_narrow import keep_tables_narrow
 from tflgpu_core.passes.attach_epilogues import attach_epilogues
 from tflgpu_core.passes.fold_constants import fold_constants
@@ -24,7 +26,9 @@ _PASSES: tuple[Rewrite, ...] = (
     fold_input_scale,
     fuse_maps,
     drop_copies,
+    fuse_attention,
     attach_epilogues,
+    fuse_rows,
 )
 PASS_NAMES = tuple(rewrite.__name__ for rewrite in _PASSES)
 

@@ -16,6 +16,7 @@ class Context:
         self._producers: dict[Value, Node | Loop] = {}  # A loop is under its first output.
         self._readers = Counter(value for node in graph.nodes for value in set(node.inputs))
         self._readers.update(graph.outputs)
+        self._last_readers = {value: node for node in graph.nodes for value in node.inputs}
 
     def producer(self, value: Value) -> Node | None:
         node = self._producers.get(value)
@@ -24,6 +25,14 @@ class Context:
     def has_one_reader(self, value: Value) -> bool:
         """Being an output of the graph counts as a reader."""
         return self._readers[value] == 1
+
+    def count_readers(self, value: Value) -> int:
+        return self._readers[value]
+
+    def only_reader(self, value: Value) -> Node | None:
+        """As it was before the sweep."""
+        node = self._last_readers.get(value)
+        return node if isinstance(node, Node) and self.has_one_reader(value) else None
 
     def _reread(self, old: tuple[Value, ...], new: tuple[Value, ...]) -> None:
         """Moves one reader from `old` to `new`, and drops the nodes that nothing reads any more."""

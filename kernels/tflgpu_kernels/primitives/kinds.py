@@ -15,7 +15,7 @@ from typing import Literal
 
 import numpy as np
 
-from tflgpu_kernels.primitives.formula import DType, Map, Shape
+from tflgpu_kernels.primitives.formula import DType, Map, Shape, View
 
 Pair = tuple[int, int]
 Image = tuple[int, int, int, int]  # batch, height, width, channels
@@ -262,6 +262,79 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class Attention:
+    """For each point of `rows`, the values weighted by the softmax of a query's logits over the keys.
+
+    The first three operands hold the queries, keys and values, and `views` finds them there, each over its
+    entry of `spaces`. Rows that differ only in axes along which neither keys nor values move share them, as
+    grouped heads do. `logits` is a formula whose head is `scale` times the product of a query and a key.
+    """
+
+    logits: Map
+    depth: int
+    width: int
+    views: tuple[View, View, View]
+    scale: float
+    operand_sizes: Shape
+
+    @property
+    def rows(self) -> Shape:
+        return self.logits.shape[:-1]
+
+    @property
+    def keys(self) -> int:
+        return self.logits.shape[-1]
+
+    @property
+    def spaces(self) -> tuple[Shape, Shape, Shape]:
+        return (*self.rows, self.depth), (*self.logits.shape, self.depth), (*self.logits.shape, self.width)
+
+    @property
+    def query_axes(self) -> Shape:
+        """The axes of `rows` that share keys and values."""
+        _, keys, values = self.views
+        return tuple(at for at in range(len(self.rows)) if not keys.strides[at] and not values.strides[at])
+
+    @property
+    def shape(self) -> Shape:
+        return *self.rows, self.width
+
+    @property
+    def flops(self) -> int:
+        return math.prod(self.logits.shape) * (2 * self.depth + 2 * self.width + 5) + self.logits.flops
+
+
+ROW_REDUCTIONS: dict[str, Combiner] = {"row_add": "add", "row_max": "max", "row_min": "min"}
+
+
+def varies_along_rows(formula: Map) -> list[bool]:
+    """For each step, whether it may differ between the points of a row."""
+    varies: list[bool] = []
+    for step in formula.steps:
+        if step.view is not None:
+            varies.append(bool(step.view.box or any(step.view.strides[-1:])))
+        else:
+            varies.append(step.op not in ROW_REDUCTIONS and any(varies[arg] for arg in step.args))
+    return varies
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """A formula with steps of `ROW_REDUCTIONS`, which combine floats along the last axis, as a norm does."""
+
+    formula: Map
+    operand_sizes: Shape
+
+    @property
+    def shape(self) -> Shape:
+        return self.formula.shape
+
+    @property
+    def flops(self) -> int:
+        return self.formula.flops
+
+
+@dataclass(frozen=True)
 class Gather:
     """Picks from `[batch, outer, extent, inner]` by indices `[batch, count]`. A bad index gives zeros."""
 
@@ -377,6 +450,37 @@ class Merge:
         return self.rows * self.extent * self.ways * self.run.bit_length()
 
 
+@dataclass(frozen=True)
+class TopK:
+    """Cuts each row of `[rows, extent]` into `parts`, and gives the `count` highest keys of each, in order.
+
+    The operand is float32 or int32. An int64 key has an element's order in its high half, where a NaN is
+    lowest and the two zeros are equal, and the complement of its position in its low half.
+    """
+
+    rows: int
+    extent: int
+    parts: int
+    count: int
+
+    @property
+    def span(self) -> int:
+        """The length of a part. The last may be shorter, but has at least `count` elements."""
+        return -(-self.extent // self.parts)
+
+    @property
+    def shape(self) -> Shape:
+        return self.rows, self.parts * self.count
+
+    @property
+    def operand_sizes(self) -> Shape:
+        return (self.rows * self.extent,)
+
+    @property
+    def flops(self) -> int:
+        return self.rows * self.extent
+
+
 Head = (
     Conv
     | MatMul
@@ -386,11 +490,14 @@ Head = (
     | Resample
     | Reduce
     | Softmax
+    | Attention
+    | RowMap
     | Gather
     | Scatter
     | Concat
     | Scan
     | Merge
+    | TopK
 )
 
 
@@ -414,6 +521,14 @@ class Fused:
 
 
 Primitive = Map | Head | Fused
+
+
+def inner_formula(head: Primitive) -> Map | None:
+    """The formula that is part of a head. Its slots count the head's own operands."""
+    if isinstance(head, Attention):
+        return head.logits
+    return head.formula if isinstance(head, RowMap) else None
+
 
 # OpenCL promises 1,024 bytes of kernel arguments, and an operand takes up to 16.
 MAX_OPERANDS = 48

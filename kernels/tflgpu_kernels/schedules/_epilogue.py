@@ -32,6 +32,7 @@ class Epilogue:
     lanes: int
     aligned: bool  # Whether `lanes` divides every `col`.
     store: View | None = None
+    prefix: str = "v"  # Of the variables that hold the steps.
 
     @property
     def pointers(self) -> dict[str, int]:
@@ -44,13 +45,19 @@ class Epilogue:
 
     def statements(self, result: DType) -> list[str]:
         steps = self.tail.steps
-        lines = [
-            f"const {self._type(step.dtype)} v{i} = {self._value(step)};" for i, step in enumerate(steps)
-        ]
+        lines = [self.definition(position) for position in range(len(steps))]
         view = self.store or View.contiguous(self.tail.shape)
-        address, value = self._address(view, 0), f"v{len(steps) - 1}"
+        address, value = self._address(view, 0), f"{self.prefix}{len(steps) - 1}"
         store = _c.store("out", address, value, result, self.lanes, self._is_aligned(view))
         return [*lines, f"{store};"]
+
+    def definition(self, position: int, value: str | None = None) -> str:
+        """Declares a step's variable. A scalar `value` takes the place of its own."""
+        step = self.tail.steps[position]
+        kind = self._type(step.dtype)
+        return (
+            f"const {kind} {self.prefix}{position} = {f'({kind})({value})' if value else self._value(step)};"
+        )
 
     def _type(self, dtype: DType) -> str:
         return _c.vector(_c.register(dtype), self.lanes)
@@ -62,7 +69,7 @@ class Epilogue:
             return f"({self._type(step.dtype)})({_c.literal(step.value, step.dtype)})"
         if step.view is not None:
             return self._leaf(step, step.view)
-        arguments = [f"v{arg}" for arg in step.args]
+        arguments = [f"{self.prefix}{arg}" for arg in step.args]
         source = self.tail.steps[step.args[-1]].dtype
         if step.op == "lookup":
             indices = (f"{_c.lane(arguments[0], lane, self.lanes)} & 255" for lane in range(self.lanes))
@@ -168,6 +175,11 @@ class Epilogue:
             if stop < rows[axis]:
                 guards.append(f"{_coordinate(rows, axis)} < {stop}")
         return guards
+
+
+def row_address(shape: Shape, strides: Shape, index: str) -> list[str]:
+    """The terms of the address of a point whose flat position in `shape` is the variable `index`."""
+    return [term.replace("row", index) for term in _row_terms(shape, strides)]
 
 
 @functools.lru_cache(maxsize=256)

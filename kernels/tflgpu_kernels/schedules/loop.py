@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tflgpu_kernels.primitives.formula import DType
-from tflgpu_kernels.primitives.kinds import Conv, Depthwise, Fused, Pool, Primitive
+from tflgpu_kernels.primitives.kinds import Attention, Conv, Depthwise, Fused, Pool, Primitive
 from tflgpu_kernels.schedules import _c
 from tflgpu_kernels.schedules.kernel import NAME, DeviceTraits, Kernel
 from tflgpu_kernels.schedules.render import fill
@@ -49,7 +49,9 @@ def runs_best_in_one_kernel(body: Sequence[Primitive], traits: DeviceTraits) -> 
     heads = [primitive.head if isinstance(primitive, Fused) else primitive for primitive in body]
     if traits.dispatched:
         return False  # The dispatcher already runs all steps in one launch, and on every core.
-    if traits.schedule == "gpu" and any(isinstance(head, Conv | Depthwise | Pool) for head in heads):
+    if traits.schedule == "gpu" and any(
+        isinstance(head, Conv | Depthwise | Pool | Attention) for head in heads
+    ):
         return False  # Their gpu schedules arrange work-groups of their own.
     return sum(primitive.flops for primitive in body) <= len(body) * _FLOPS_PER_LAUNCH[traits.schedule]
 

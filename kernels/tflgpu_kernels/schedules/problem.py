@@ -7,6 +7,7 @@ from typing import assert_never
 
 from tflgpu_kernels.primitives.formula import DType, Map, Step, View
 from tflgpu_kernels.primitives.kinds import (
+    Attention,
     Concat,
     Conv,
     Depthwise,
@@ -19,16 +20,20 @@ from tflgpu_kernels.primitives.kinds import (
     Primitive,
     Reduce,
     Resample,
+    RowMap,
     Scan,
     Scatter,
     Softmax,
+    TopK,
     Window,
 )
+from tflgpu_kernels.schedules._attention import schedule_attention
 from tflgpu_kernels.schedules._packed_cpu import schedule_packed
 from tflgpu_kernels.schedules._product import as_product
 from tflgpu_kernels.schedules._product_cpu import schedule_on_cpu
 from tflgpu_kernels.schedules._product_gpu import schedule_on_gpu
 from tflgpu_kernels.schedules._reduce import schedule_reduce, schedule_softmax
+from tflgpu_kernels.schedules._row_map import schedule_row_map
 from tflgpu_kernels.schedules._streaming import (
     schedule_concat,
     schedule_gather,
@@ -38,6 +43,7 @@ from tflgpu_kernels.schedules._streaming import (
     schedule_scan,
     schedule_scatter,
 )
+from tflgpu_kernels.schedules._top_k import schedule_top_k
 from tflgpu_kernels.schedules._window import schedule_window
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, KernelSpec, Operand
 
@@ -96,6 +102,12 @@ def _schedule(primitive: Primitive, spec: KernelSpec) -> Kernel:
             return schedule_reduce(head, spec)
         case Softmax():
             return schedule_softmax(head, spec)
+        case Attention():
+            return schedule_attention(head, spec)
+        case RowMap():
+            return schedule_row_map(head, spec)
+        case TopK():
+            return schedule_top_k(head, spec)
         case Resample():
             return schedule_resample(head, spec)
         case Gather():

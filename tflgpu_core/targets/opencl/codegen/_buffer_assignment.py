@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_core.targets.opencl.codegen.code import Ref
 from tflgpu_kernels.primitives.formula import FLOAT16, FLOAT32
+from tflgpu_kernels.primitives.kinds import Attention
+
+_SUMMING = {"reduce", "pool", "rowmap"}
 
 
 class BufferAssignment:
@@ -65,8 +68,10 @@ def _unrounded(graph: Graph, in_float: frozenset[int]) -> Iterator[Value]:
             yield node.output
         elif node.kind == "softmax":  # It minds the absolute error of logits, and masks make them large.
             yield node.inputs[0]
+        elif isinstance(node.head, Attention):  # Its masks and biases are terms of logits.
+            yield from node.inputs[len(node.head.views) : len(node.head.operand_sizes)]
         # The terms and sums inside one op, such as the squares of a norm, range wider than its tensors.
         for value in node.inputs:
             writer = writers.get(value)
-            if writer and writer.sources & node.sources and {writer.kind, node.kind} & {"reduce", "pool"}:
+            if writer and writer.sources & node.sources and {writer.kind, node.kind} & _SUMMING:
                 yield value
