@@ -15,6 +15,12 @@ OVERLOAD {{ F }} EXP(const {{ F }} x) {
   const {{ F }} fraction = exp_fraction(x < -104.0f ? ({{ F }})(-104.0f) : x > 89.0f ? ({{ F }})89.0f : x, &n);
   return (fraction + 1.0f) * two_to(n >> 1) * two_to(n - (n >> 1));
 }
+// Only for x from -87 to 87, where the power of two is a normal float.
+OVERLOAD {{ F }} EXP_IN_RANGE(const {{ F }} x) {
+  {{ I }} n;
+  const {{ F }} fraction = exp_fraction(x, &n);
+  return (fraction + 1.0f) * two_to(n);
+}
 OVERLOAD {{ F }} TANH(const {{ F }} x) {
   {{ I }} n;
   const {{ F }} fraction = exp_fraction(2.0f * (x < -9.1f ? ({{ F }})(-9.1f) : x > 9.1f ? ({{ F }})9.1f : x), &n);
