@@ -16,6 +16,7 @@ from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import Launch, render
 
 _MAX_STRIP = 6
+_MAX_PANEL = 8
 # Floats on a work-item's stack: of packed keys and values, and of queries and their sums.
 _BLOCK_FLOATS = (16384, 8192, 32768)
 _MAX_BLOCK = 512
@@ -61,6 +62,7 @@ def _render(
         spec,
         launch,
         {"q": 0, "k": 1, "v": 2, **logits.pointers},
+        in_half=False,
         choices=choices,
         keys=op.keys,
         depth=op.depth,
@@ -101,16 +103,18 @@ def _in_work_items(op: Attention, spec: KernelSpec) -> Kernel:
     traits, (sets, queries) = spec.traits, _counts(op)
     key_lanes, lanes = choose_lanes(op.keys, traits), choose_lanes(op.width, traits)
     key_vectors, vectors = ceil_div(op.keys, key_lanes), ceil_div(op.width, lanes)
-    in_registers = 4 if traits.vector_width >= 16 else 2
-    panel = _even(key_vectors, in_registers)
     floats = op.depth + op.width
     shrink = 1 if traits.is_cpu else 16  # Other devices have little private memory.
+    tiles = [_cpu_tile(op, max(1, each // shrink // (floats + key_lanes)), traits) for each in _TILE_FLOATS]
+    # Beside its sums, a register tile holds a row of one factor and an element of the other.
+    tallest, registers = min(max(tiles), _MAX_STRIP), 32 if traits.vector_width >= 16 else 16
+    in_registers = _MAX_PANEL if tallest == 1 else min(_MAX_PANEL, (registers - 1) // (tallest + 1))
+    panel = _even(key_vectors, in_registers)
 
     def panels(block_floats: int) -> int:
         keys = min(block_floats // shrink // floats, _MAX_BLOCK)
         return _even(ceil_div(key_vectors, panel), max(1, keys // (panel * key_lanes)))
 
-    tiles = [_cpu_tile(op, max(1, each // shrink // (floats + key_lanes)), traits) for each in _TILE_FLOATS]
     candidates = list(dict.fromkeys(itertools.product(tiles, map(panels, _BLOCK_FLOATS))))
     tile, block = candidates[spec.choice]
     strip = _even(tile, _MAX_STRIP)

@@ -1,4 +1,4 @@
-"""The schedules of a formula with reductions along its rows: a pass over the row for each, then one to store."""
+"""The schedules of a formula with row reductions: a pass over the row for each, then one to store."""
 
 from __future__ import annotations
 
