@@ -117,8 +117,7 @@
         const int{{ key_lanes }} twice = (int{{ key_lanes }})({{ ([0] * (key_lanes - spare) + [-1] * spare) | join(", ") }});
         if (first == 0) weights[i].vectors[0] = twice ? ({{ scores }})(-INFINITY) : weights[i].vectors[0];
 {% endif %}
-{{ fold("peak", "highest", "max") }}        fades[i] = EXP_IN_RANGE(MAX(peaks[top + i] - peak, -87.0f));
-        fades[i] = peaks[top + i] - peak < -87.0f ? 0.0f : fades[i];
+{{ fold("peak", "highest", "max") }}        fades[i] = EXP_FLUSHED(peaks[top + i] - peak);
         peaks[top + i] = peak;
       }
       #pragma unroll 1
@@ -126,12 +125,7 @@
         const float peak = peaks[top + i];
         {{ scores }} total = totals[top + i] * fades[i];
         #pragma unroll 1
-        for (int j = 0; j < count; ++j) {
-          // Below this, exponentials are subnormal, which x86 takes a hundred cycles over.
-          const {{ scores }} x = weights[i].vectors[j] - peak, lowest = -87.0f;
-          const {{ scores }} weight = EXP_IN_RANGE(MAX(lowest, x));
-          total += weights[i].vectors[j] = x < lowest ? ({{ scores }})0 : weight;
-        }
+        for (int j = 0; j < count; ++j) total += weights[i].vectors[j] = EXP_FLUSHED(weights[i].vectors[j] - peak);
         totals[top + i] = total;
       }
 

@@ -15,10 +15,10 @@ OVERLOAD {{ F }} EXP(const {{ F }} x) {
   const {{ F }} fraction = exp_fraction(x < -104.0f ? ({{ F }})(-104.0f) : x > 89.0f ? ({{ F }})89.0f : x, &n);
   return (fraction + 1.0f) * two_to(n >> 1) * two_to(n - (n >> 1));
 }
-// Only for x from -87 to 87, where the power of two is a normal float.
-OVERLOAD {{ F }} EXP_IN_RANGE(const {{ F }} x) {
+// Only for x up to 88. It flushes to zero where EXP goes subnormal, which x86 takes a hundred cycles over.
+OVERLOAD {{ F }} EXP_FLUSHED(const {{ F }} x) {
   {{ I }} n;
-  const {{ F }} fraction = exp_fraction(x, &n);
+  const {{ F }} fraction = exp_fraction(x < -88.0f ? ({{ F }})(-88.0f) : x, &n);
   return (fraction + 1.0f) * two_to(n);
 }
 OVERLOAD {{ F }} TANH(const {{ F }} x) {

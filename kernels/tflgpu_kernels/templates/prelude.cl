@@ -35,7 +35,7 @@ UNALIGNED_ALL(short) UNALIGNED_ALL(ushort) UNALIGNED_ALL(char) UNALIGNED_ALL(uch
 #define STORE_PRIVATE STORE
 #define CONVERT(T, v) convert_##T(v)
 #define EXP exp
-#define EXP_IN_RANGE exp
+#define EXP_FLUSHED exp
 #define TANH tanh
 #define SIN sin
 #define COS cos
