@@ -15,6 +15,7 @@ from tflgpu_core.errors import InvalidModelError
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import Array, Expr, Iota, call, reinterpret, select
 from tflgpu_core.ops.op import Op, resolve_axis
+from tflgpu_core.ops.operands import along
 from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known
 from tflgpu_core.tflite.model import DTYPES
@@ -23,6 +24,7 @@ from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, DType, ceil
 from tflgpu_kernels.primitives.kinds import Combiner, Merge, TopK
 
 _HALF = 2**32
+_NARROW_SPAN = 2**23  # The positions that fit into an int32 key beside a byte.
 _INFINITY_BITS = 0x7F800000
 _MERGE_WAYS = 16
 _MIN_BLOCK = 4
@@ -70,6 +72,11 @@ def _arg_extreme(op: Op, combiner: Combiner) -> Expr:
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     if x.shape[axis] == 0 and 0 not in shape:
         raise InvalidModelError(f"axis {axis} of {list(x.shape)} is empty")
+    if x.dtype.itemsize == 1 and x.shape[axis] <= _NARROW_SPAN and not op.builder.for_converter:
+        order = x.cast(INT32) if combiner == "max" else -x.cast(INT32)
+        keys = order * _NARROW_SPAN - along(axis, x.shape)
+        positions = call("and", -op.builder.reduce("max", keys, [axis]).reshape(*shape), _NARROW_SPAN - 1)
+        return positions.cast(_index_type(op, 0, x.shape[axis]))
     if x.dtype == INT64:
         order = call("eq", x, op.builder.reduce(combiner, x, [axis])).cast(INT64)
     else:

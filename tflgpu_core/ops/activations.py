@@ -13,7 +13,7 @@ from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import real_result, rule
 from tflgpu_kernels.primitives.formula import FLOAT32
 
-_GELU_IS_RELU = 12  # This far from zero the two differ by less than 1e-31.
+_GELU_IS_RELU = 12  # This far from zero the two differ by less than 1e-24.
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -58,10 +58,12 @@ for _name, _function in _ACTIVATIONS.items():
 
 
 def _normal_tail(z: Expr) -> Expr:
-    """P(Z > z) for z ≥ 0 within 1e-7, by Abramowitz and Stegun 26.2.17. PoCL's erfc is far slower."""
-    t = 1 / (1 + 0.2316419 * z)
-    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    return series * call("exp", -0.5 * z * z) * (1 / math.sqrt(2 * math.pi))
+    """P(Z > z) for z ≥ 0 within 2e-7, by Abramowitz and Stegun 26.2.19. PoCL's erfc is far slower."""
+    high = 0.0000380036 + z * (0.0000488906 + z * 0.0000053830)
+    tail = 1 / (1 + z * (0.0498673470 + z * (0.0211410061 + z * (0.0032776263 + z * high))))
+    for _ in range(4):
+        tail = tail * tail
+    return 0.5 * tail
 
 
 @lowers("GELU", real_result)

@@ -45,6 +45,8 @@ def schedule_packed_pairs(op: PackedMatMul, spec: KernelSpec) -> Kernel:
     strip, width = candidates[spec.choice]
     strips, bands = ceil_div(op.rows, strip), ceil_div(vectors, width)
     chunks = ceil_div(strips, max(1, min(_CHUNK_BYTES // (2 * op.depth), _MAX_CHUNK) // strip))
+    if chunks > traits.compute_units:  # So that no core is left with the last one alone.
+        chunks += -chunks % traits.compute_units
     chunk = strip * ceil_div(strips, chunks)
     items = min(cpu_items(op.batch * op.rows * vectors * op.depth, traits), 2 * traits.compute_units)
     shares = min(ceil_div(items, op.batch * chunks), op.columns // _MIN_COLUMNS)

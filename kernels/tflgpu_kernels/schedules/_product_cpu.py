@@ -20,6 +20,8 @@ from tflgpu_kernels.schedules.render import Launch, render
 
 # The pixels of one work-item stay in the first-level cache while its weights stream past, or the reverse.
 _CHUNK_BYTES = 24 * 1024
+# Where neither fits the second-level cache, a larger chunk of pixels stays there for all the blocks of weights.
+_LARGE_BYTES, _MANY_PIXELS, _LARGE_CHUNK_BYTES = 256 * 1024, 192, 128 * 1024
 
 
 def _unroll(channels: int) -> int:
@@ -46,11 +48,16 @@ def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
     items = cpu_items(tiles * strip * vectors * product.depth, traits)
     tile_bytes = 4 * strip * (product.depth + product.filters)
     tiles_per_item = max(1, min(ceil_div(tiles, ceil_div(items, blocks)), _CHUNK_BYTES // tile_bytes))
+    is_large = 4 * product.depth * product.filters > _LARGE_BYTES and product.pixels >= _MANY_PIXELS
+    if is_large:
+        tiles_per_item = max(1, min(_LARGE_CHUNK_BYTES // (4 * strip * product.depth), tiles // 4))
     if spec.by_line:
         tiles_per_item = len(starts)
     chunks = ceil_div(tiles, tiles_per_item)
     # Each core takes a run of consecutive work-items, so the larger operand goes on the slower axis.
-    chunk_axis = int(spec.by_line or product.pixels * product.channels >= product.depth * product.filters)
+    chunk_axis = int(
+        spec.by_line or is_large or product.pixels * product.channels >= product.depth * product.filters
+    )
     global_size = (blocks, chunks, product.groups) if chunk_axis else (chunks, blocks, product.groups)
 
     image, weights = spec.operands[:2]
@@ -59,6 +66,8 @@ def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
         pointers["weights"] = pack_weights(
             weights.data, product, lanes, 1 if traits.shares_weights else block
         )
+    # Weights that are read once come from memory, so each tile asks for its share of the next block's.
+    prefetches = weights.data is not None and not (chunk_axis or traits.shares_weights) and tiles >= 4
     guarded = {
         pixel
         for pixel in range(strip)
@@ -77,6 +86,7 @@ def schedule_on_cpu(product: Product, spec: KernelSpec) -> Kernel:
         pointers,
         choices=len(candidates),
         op=product,
+        ahead=ceil_div(block * lanes, tiles) * prefetches,
         unroll=_unroll(product.channels),
         strip=strip,
         strips=len(starts),

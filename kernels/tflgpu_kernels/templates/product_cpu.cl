@@ -50,8 +50,14 @@
         __global const {{ storage.x }} *pixel{{ i }} =
             {{- " WITHIN(ix + %d, %d) ? %s : %s" % (i * window.stride[1], op.width, address, "zeros" if "zeros" in storage else "x_zero") if i in guarded else " " + address }};
 {% endfor %}
+{% if ahead %}
+        const long next = first_weight + {{ op.depth * weight_row }} + (tile * {{ op.depth }} + (ky * {{ window.size[1] }} + kx) * {{ op.channels }}) * {{ ahead }};
+{% endif %}
         #pragma unroll {{ unroll }}
         for (long c = 0; c < {{ op.channels }}; ++c) {
+{% if ahead %}
+          PREFETCH(weights + next + c * {{ ahead }});
+{% endif %}
 {% for j in range(block) %}
           const {{ vector }} w{{ j }} = {{ load_factor("weights", "c * %d + %s" % (weight_row, "vector%d" % j if by_vector else j * lanes if packed else "col%d" % j), aligned=packed, via="tap") }};
 {% endfor %}
