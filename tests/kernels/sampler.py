@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+from integer_products import integer_products, packed_products
 
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.expr import call
@@ -180,13 +181,24 @@ def chaining_small_tensors():
     return mock.patch.object(chain, "_MIN_TENSOR_BYTES", 0)
 
 
-def check(device, target, precision="fp32", choice=0, **changes):
+def integer_graph():
+    b, rng, data = Builder(), np.random.default_rng(0), {}
+
+    def given(values):
+        data[array := b.input(values.shape, values.dtype)] = values
+        return array
+
+    outputs = [*integer_products(b, given, rng), *packed_products(b, given, rng)]
+    return run_passes(b.graph(list(data), outputs))[0], list(data.values())
+
+
+def check(device, target, precision="fp32", choice=0, sample=None, **changes):
     """Gives the program's source. `choice` picks among each schedule's candidates."""
 
     def pick(problem):
         return problem.kernel(choice % problem.kernel().choices)
 
-    graph, inputs = sample_graph(inner=precision == "fp16")
+    graph, inputs = sample or sample_graph(inner=precision == "fp16")
     described = describe(device, target, **changes)
     share = described.dispatched and device.platform.name != "Oclgrind"  # It sees overruns of whole buffers.
     with chaining_small_tensors():

@@ -19,6 +19,10 @@ pytestmark = [
 CPU = "avx2, launched"
 CASES = [
     *(("defaults", target) for target in sampler.TARGETS),
+    ("integers", CPU),
+    ("integers", "small gpu"),
+    ("integers", "large gpu"),
+    ("integers_by_quads", "avx512"),
     ("half_storage", CPU),
     ("half_storage", "small gpu"),
     ("half_arithmetic", "small gpu"),

@@ -1,10 +1,14 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import sampler
 
 from tflgpu_core.graph.builder import Builder
+from tflgpu_core.targets.opencl.runtime.byte_dots import computes
 from tflgpu_core.targets.opencl.runtime.devices import open_device
 from tflgpu_core.targets.opencl.runtime.program import Program, traits_of
+from tflgpu_kernels.schedules import render
 
 
 @pytest.mark.parametrize("target", sampler.TARGETS)
@@ -12,6 +16,41 @@ def test_every_template_computes_its_primitive(target, device):
     source = sampler.check(open_device(device), target)
     assert ("x_tile" in source) == (target == "small gpu")
     assert ("chain_" in source) == ("gpu" not in target)
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "mark"),
+    [
+        ("avx2", {"byte_dot": None, "has_pair_dot": True, "is_cpu": True}, "step_sizes"),
+        ("avx512", {}, "dot_pairs16(acc"),
+        ("small gpu", {}, "x_tile"),
+        ("large gpu", {}, "dot_bytes4(acc"),
+        pytest.param("avx2", {"shares_weights": True, "choice": 1}, "dot_pairs8(acc", marks=pytest.mark.slow),
+    ],
+)
+def test_integer_products_are_exact(target, changes, mark, device):
+    assert mark in sampler.check(open_device(device), target, sample=sampler.integer_graph(), **changes)
+
+
+def test_the_layout_for_vnni_gives_the_same_integers(device):
+    """A processor that lacks the instruction gets its portable form."""
+    opened, fill = open_device(device), render.fill
+    own = traits_of(opened, "cpu")
+
+    def spelled_for_this_device(template, **values):
+        return fill(template, **values | ({"byte_dot": own.byte_dot} if template == "dots.cl" else {}))
+
+    with mock.patch.object(render, "fill", spelled_for_this_device):
+        source = sampler.check(
+            opened, "avx2", sample=sampler.integer_graph(), byte_dot="avx_vnni", is_cpu=True
+        )
+    assert "dot_quads8(acc" in source
+
+
+def test_a_dot_product_is_used_only_if_the_device_builds_it(device):
+    opened = open_device(device)
+    assert computes(opened, None)
+    assert computes(opened, "arm") == ("cl_arm_integer_dot_product_int8" in opened.extensions)
 
 
 @pytest.mark.slow

@@ -26,6 +26,14 @@ def defaults(device, target):
     sampler.check(device, target)
 
 
+def integers(device, target):
+    sampler.check(device, target, sample=sampler.integer_graph(), is_cpu=True, has_pair_dot=True)
+
+
+def integers_by_quads(device, target):
+    sampler.check(device, target, sample=sampler.integer_graph(), is_cpu=True, byte_dot="avx512_vnni")
+
+
 def half_storage(device, target):
     sampler.check(device, target, "fp16")
 

@@ -20,7 +20,7 @@ from tflgpu_kernels.schedules.render import Launch, render
 
 # The pixels of one work-item stay in the first-level cache while its weights stream past, or the reverse.
 _CHUNK_BYTES = 24 * 1024
-# Where neither fits the second-level cache, a larger chunk of pixels stays there for all the blocks of weights.
+# Where the weights outgrow the second-level cache, a larger chunk of pixels stays there for all their blocks.
 _LARGE_BYTES, _MANY_PIXELS, _LARGE_CHUNK_BYTES = 256 * 1024, 192, 128 * 1024
 
 
