@@ -43,7 +43,8 @@ def schedule_integer_product(product: Product, zero_points: Pair, spec: KernelSp
     width = choose_lanes(product.filters, traits)
     vectors = ceil_div(product.filters, width)
     # Without VNNI a product needs a register before it is added.
-    spare, per_pixel = int(not traits.has_vnni or off_centre), int(quads and off_centre)
+    per_pixel = int(quads and off_centre)
+    spare = int(not traits.has_vnni or off_centre) + per_pixel
     candidates = rank_tiles(product.pixels, vectors, traits, spare, per_pixel)
     strip, block = candidates[spec.choice]
     blocks = ceil_div(vectors, block)

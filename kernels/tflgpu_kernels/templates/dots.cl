@@ -45,10 +45,12 @@ INLINE {{ I }} widen_{{ type }}{{ n }}(const {{ S }} bytes, const short zero) {
 {% endfor %}
 INLINE {{ I }} dot_pairs{{ n }}({{ I }} sums, const {{ I }} a, const {{ I }} b) {
 {% if vnni is not none %}
-  __asm__("{{ vnni }}vpdpwssd %2, %1, %0" : "+{{ register }}"(sums) : "{{ register }}"(a), "{{ register }}"(b));
+  __asm__ volatile("{{ vnni }}vpdpwssd %2, %1, %0" : "+{{ register }}"(sums) : "{{ register }}"(a), "{{ register }}"(b));
   return sums;
 {% else %}
-  return sums + __builtin_ia32_pmaddwd{{ madd }}(__builtin_astype(a, short_pairs{{ n }}), __builtin_astype(b, short_pairs{{ n }}));
+  sums += __builtin_ia32_pmaddwd{{ madd }}(__builtin_astype(a, short_pairs{{ n }}), __builtin_astype(b, short_pairs{{ n }}));
+  __asm__ volatile("" : "+v"(sums));  // Or else LLVM puts the sums off, and spills every product.
+  return sums;
 {% endif %}
 }
 #else
