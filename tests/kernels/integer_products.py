@@ -53,6 +53,7 @@ def packed_products(b, given, rng):
         x = steps.reshape(-1, min(op.block, 64)) * 2.0 ** rng.integers(
             -18, -14, (count // min(op.block, 64), 1)
         )
+        x[-1, np.arange(x.shape[1]) != 5] /= 1024  # An outlier, whose slab is summed in float.
         constants = [
             rng.integers(-(2**31), 2**31, words, np.int32),
             rng.uniform(-1, 1, blocks).astype(FLOAT32),

@@ -1,5 +1,6 @@
 """Weights that stay packed on the device. LiteRT rounds their ops' inputs, so NumPy is the reference."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 
@@ -129,6 +130,24 @@ def test_a_large_product_keeps_15_bits_of_each_part_of_a_row(device):
     noise = np.sqrt(half_steps.astype(float) ** 2 / 3 @ weights.real.T**2)
     np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
     assert not (np.abs(found - expected) > 5 * noise).any()
+
+
+@pytest.mark.parametrize("weights", [ByChannel((100, 256), "int8"), Blockwise((96, 64), (1, 32), "int2")])
+def test_outliers_and_infinities_leave_a_large_product_its_precision(weights, device):
+    """A trained model gives a large feature small weights, so the others make the result."""
+    (units, depth), weights, m = weights.shape, copy.deepcopy(weights), ModelBuilder()
+    weights.steps[:, [7, 41]] = weights.real[:, [7, 41]] = 0
+    x = np.float32(np.random.default_rng(0).normal(size=(9, depth)))
+    x[::2, [7, 41]], x[3, 20] = 1e4, -np.inf
+    y = m.op("FULLY_CONNECTED", m.input(x.shape), weights(m), None, shape=(9, units))
+    (found,) = compile_model(m.build(y), device=device.index).run([x])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(found, (x[:, None] * weights.real).sum(axis=2), atol=1e-3)
+
+
+def test_a_large_product_with_a_quantised_result_passes(m, device):
+    y = m.op("FULLY_CONNECTED", m.input((16, 128)), ByChannel((128, 128), "int8")(m), None, shape=(16, 128))
+    assert judge(m.build(m.op("QUANTIZE", y, dtype="int16", quant=(3e-4, 0))), device).status == "passed"
 
 
 NEWER = {

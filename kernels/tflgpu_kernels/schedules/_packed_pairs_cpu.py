@@ -1,6 +1,7 @@
 """The cpu schedule of a large product with packed weights, in 16-bit integers: twice the rate of floats.
 
 Each slab of a row is rounded to 1 / 32767 of its largest value, which costs a sum about 2e-5 of its size.
+One with an outlier, an infinity or a NaN is summed in float.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ def _slab(op: PackedMatMul) -> int:
 def pairs_pay(op: PackedMatMul, spec: KernelSpec) -> bool:
     return (
         spec.traits.has_pair_dot
+        and spec.result.kind == "f"  # In a quantised result, that error would show as whole steps.
         and op.rows >= _MIN_ROWS
         and op.columns >= _MIN_COLUMNS
         and op.depth <= _MAX_DEPTH

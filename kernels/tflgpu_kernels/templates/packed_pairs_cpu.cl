@@ -1,6 +1,7 @@
 {# A work-item rounds a chunk of rows to 16 bits, with a scale for each slab of the depth. It then unpacks
    one slab of a band of columns at a time, and sums register tiles of the two in integers.
-   A short of the input pairs with the one that is half a word of weights further on. #}
+   A short of the input pairs with the one that is half a word of weights further on.
+   A row's slab that 16 bits cannot hold gets the step size 0, and is summed in float. #}
 {% extends "kernel.cl" %}
 {% from "packed.cl" import column_start with context %}
 {% block body %}
@@ -8,9 +9,14 @@
 {% set n = [8, op.per_word] | max %}
 {% set order %}{% for at in range(0, n, op.per_word) %}{% for k in range(half_word) %}{{ "%x%x" % (at + k, at + k + half_word) }}{% endfor %}{% endfor %}{% endset %}
 {% set columns = width * lanes %}
+{% macro scales_of(j) -%}
+{{ load("scales", column_start("set * %d + first_col + %d" % (op.columns, j * lanes), op.blocks) + " + block") }}
+{%- endmacro %}
   short steps[{{ chunk * op.depth }}] __attribute__((aligned(64)));
   int pairs[{{ slab // 2 * columns }}] __attribute__((aligned(64)));
   float step_sizes[{{ slabs }}][{{ chunk }}];
+  bool has_floats[{{ slabs }}];
+  for (int s = 0; s < {{ slabs }}; ++s) has_floats[s] = false;
   {{ vector }} totals[{{ chunk }}][{{ width }}];
   const int set = {{ global_id(2) if op.batch > 1 else 0 }}, first = {{ global_id(1) }} * {{ chunk }};
   const int first_row = set * {{ op.rows }} + first, count = MIN({{ chunk }}, {{ op.rows }} - first);
@@ -28,8 +34,14 @@
       const int8 eight = {{ "MAX(peaks.lo, peaks.hi)" if n == 16 else "peaks" }};
       const int4 four = MAX(eight.lo, eight.hi);
       const int2 two = MAX(four.lo, four.hi);
-      const float peak = as_float(MAX(two.lo, two.hi)), inverse = 32767 / peak;
-      step_sizes[s][p] = peak * (1.0f / 32767);
+      const int top = MAX(two.lo, two.hi);
+      // The peak is an outlier if it is 2^6 times those of half the lanes. Zeros lose nothing by it.
+      const int8 dwarfed = (eight > 27 << 23) & (eight < top - (6 << 23));
+      const int4 halves = dwarfed.lo + dwarfed.hi;
+      const bool in_float = halves.x + halves.y + halves.z + halves.w <= -4 || top >= 255 << 23;
+      const float peak = as_float(top), inverse = 32767 / peak;
+      step_sizes[s][p] = in_float ? 0 : peak * (1.0f / 32767);
+      has_floats[s] |= in_float;
       // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
       for (int k = 0; k < {{ slab }}; k += {{ n }})
         *(short{{ n }} *)(steps + (s * {{ chunk }} + p) * {{ slab }} + k) =
@@ -81,10 +93,29 @@
 {% endfor %}
         }
 {% for j in range(width) %}
-        const {{ vector }} scale{{ j }} = {{ load("scales", column_start("set * %d + first_col + %d" % (op.columns, j * lanes), op.blocks) + " + block") }};
+        const {{ vector }} scale{{ j }} = {{ scales_of(j) }};
 {% for i in range(strip) %}
         totals[p + {{ i }}][{{ j }}] += CONVERT({{ vector }}, acc{{ i }}_{{ j }}) * scale{{ j }} * step_sizes[s][p + {{ i }}];
 {% endfor %}
+{% endfor %}
+      }
+      #pragma unroll 1
+      for (int p = 0; has_floats[s] && p < count; ++p) {
+        if (step_sizes[s][p] != 0) continue;
+        __global const {{ storage.x }} *inputs = x + (long)(first_row + p) * {{ op.depth }} + s * {{ slab }};
+        {{ vector }} {% for j in range(width) %}sum{{ j }} = 0{{ ";" if loop.last else ", " }}{% endfor %}
+
+        #pragma unroll 1
+        for (int k = 0; k < {{ slab // 2 }}; ++k) {
+          const int at = k + k / {{ half_word }} * {{ half_word }};
+          const float low = {{ load("x", "at", 1, via="inputs") }}, high = {{ load("x", "at + %d" % half_word, 1, via="inputs") }};
+{% for j in range(width) %}
+          const {{ I }} w{{ j }} = *({{ I }} *)(pairs + k * {{ columns }} + {{ j * lanes }});
+          sum{{ j }} += low * CONVERT({{ vector }}, w{{ j }} << 16 >> 16) + high * CONVERT({{ vector }}, w{{ j }} >> 16);
+{% endfor %}
+        }
+{% for j in range(width) %}
+        totals[p][{{ j }}] += sum{{ j }} * {{ scales_of(j) }};
 {% endfor %}
       }
     }
