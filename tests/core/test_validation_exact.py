@@ -70,6 +70,16 @@ def test_a_float_tail_has_the_float_tolerance(device):
     assert all(row.allowed_l2 < 1.1e-3 * row.reference_l2 for row in outputs)
 
 
+def test_a_float_tail_that_magnifies_rounding_has_the_coarse_bound(m, device):
+    x = m.input((36, 8), "int8", quant=GRID)
+    y = m.op("DEQUANTIZE", m.op("ADD", x, x, quant=(0.09, -5)), dtype="float32")
+    for _ in range(6):
+        y = m.op("SIN", m.op("FULLY_CONNECTED", y, m.random((8, 8), low=-12, high=12), None))
+    found = judge(m.build(y), device)
+    assert found.status == "passed"
+    assert max(row.relative_l2 for row in found.comparisons if row.place.role == "output") > 1e-3
+
+
 @pytest.mark.parametrize("tail", [(), ("ARG_MAX",), ("DEQUANTIZE", "SIN")], ids=str)
 def test_an_off_by_one_in_a_lowering_is_a_mismatch(tail, device, monkeypatch):
     plant.off_by_one("ADD")(monkeypatch)
@@ -94,17 +104,19 @@ def test_an_off_by_one_is_diagnosed(fault, layer, device, monkeypatch):
     assert layer in found.message and found.reproducer
 
 
-def test_unequal_outputs_of_equal_ops_are_a_mismatch(device, monkeypatch):
+@pytest.mark.parametrize("tail", [(), ("DEQUANTIZE", "SIN")], ids=str)
+def test_unequal_outputs_of_equal_ops_are_a_mismatch(tail, device, monkeypatch):
     """No op or kernel shows this fault, which is within a step."""
     run_steps = verdict.run_steps
 
     def wrong(*arguments):
         runs = run_steps(*arguments)
-        runs[0].outputs[0].flat[0] ^= 1
+        first = runs[0].outputs[0].flat
+        first[0] = first[0] + 0.05 if tail else first[0] ^ 1
         return runs
 
     monkeypatch.setattr(verdict, "run_steps", wrong)
-    found = judge(network(), device)
+    found = judge(network(*tail), device)
     assert (found.status, [place.role for place in failures(found)]) == ("mismatch", ["output"])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tflgpu_core.inputs.steps import Steps
 from tflgpu_core.planning.plan import Plan
 from tflgpu_core.rewrites.float_form import has_plainer_form
 from tflgpu_core.tflite.dataflow import with_callees
+from tflgpu_core.tflite.model import Operator
 from tflgpu_core.validation._detected_outputs import Values
 from tflgpu_core.validation._detectors import Detector
 from tflgpu_core.validation.reference import Reference, edit_for_reference, reference_edits, run_on_cpu
@@ -67,6 +68,23 @@ def run_nudged(
         with contextlib.suppress(InterpreterError):
             content = edit_for_reference(plan).standalone(tensors)
             return [Reference(kernel_set, run_on_cpu(content, nudged(steps), kernel_set))]
+    return []
+
+
+def run_with_nudged_results(
+    plan: Plan, steps: Steps, kernel_set: str, operators: Iterable[Operator]
+) -> list[Reference]:
+    """With a rounding error in the float results of these ops. One factor for all keeps ties as they are."""
+    graph = edit_for_reference(plan)
+    for index in sorted(index for op in operators for index in op.outputs):
+        if plan.subgraph.tensors[index].type == "FLOAT32" and (producer := graph.producer(index)):
+            plain = graph.like(index)
+            with graph.replacing(producer):
+                producer.outputs = [plain.index if each == index else each for each in producer.outputs]
+                graph.place(producer)
+                graph.op("MUL", plain, 1 + _NUDGE, into=graph[index])
+    with contextlib.suppress(InterpreterError):
+        return [Reference(kernel_set, run_on_cpu(graph.standalone(), steps, kernel_set))]
     return []
 
 
