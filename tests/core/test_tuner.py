@@ -141,6 +141,22 @@ def test_the_schedules_own_candidates_keep_the_result(compiled, store):
     assert len(list(store.iterdir())) == 1
 
 
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_candidate_for_a_product_of_integers_must_be_equal(error, offer, device, m, monkeypatch):
+    run = Trial._run
+
+    def one_value_off(trial, choice):
+        result = run(trial, choice).copy()
+        result.flat[0] ^= error * choice
+        return result
+
+    monkeypatch.setattr(Trial, "_run", one_value_off)
+    offer((50, sound))
+    x, weights = m.input((64, 8), "int8", quant=(0.1, 3)), m.random((32, 8), "int8", quant=(0.005, 0))
+    model = compile_model(m.build(m.op("FULLY_CONNECTED", x, weights, None)), device=device.index, tune=600)
+    assert model._executable.info.tuned_kernels == 1 - error
+
+
 def test_agreement_allows_rounding_and_nothing_else():
     expected = np.linspace(-1, 1, 4000)
 

@@ -16,6 +16,7 @@ from tflgpu_core.targets.opencl.runtime.executor import Executor
 from tflgpu_core.targets.opencl.runtime.program import Assembly, Linked, device_errors
 from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_kernels.primitives.formula import FLOAT16, DType, NDArray
+from tflgpu_kernels.primitives.kinds import Conv, Depthwise, Fused, MatMul, Primitive
 from tflgpu_kernels.schedules.problem import Problem
 
 _CLEARLY_FASTER = 0.95
@@ -87,6 +88,8 @@ class Trial:
     def _is_correct(self, choice: int, expected: NDArray) -> bool:
         if (found := self._run(choice)) is None:
             return False
+        if _sums_integers(self._problem.primitive) and expected.dtype.kind != "f":
+            return bool(np.array_equal(found, expected) and expected.min() < expected.max())
         calls = (call for each in (0, choice) for call in self._executors[each].code.calls)
         in_half = expected.dtype == FLOAT16 or any(call.kernel.computes_in_half for call in calls)
         return agrees(found, expected, 1e-2 if in_half else 1e-4)
@@ -100,6 +103,12 @@ class Trial:
                 turns = (self._executors[each].time_kernels(inputs, _LAUNCHES_PER_TURN) for each in choices)
                 rounds.append([sum(timed.seconds for timed in turn.values()) for turn in turns])
         return np.array(rounds)
+
+
+def _sums_integers(primitive: Primitive) -> bool:
+    """Such sums are the same in any order."""
+    head = primitive.head if isinstance(primitive, Fused) else primitive
+    return isinstance(head, Conv | Depthwise | MatMul) and head.zero_points is not None
 
 
 def agrees(found: NDArray, expected: NDArray, tolerance: float) -> bool:
