@@ -18,6 +18,7 @@ class Draw:
     def __init__(self, m, seed):
         self.m, self.rng = m, np.random.default_rng(seed)
         self.dtype = ("int8", "uint8")[seed % 2]
+        self.narrow = seed % 4 == 2  # Whether weights have 4 bits.
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -44,7 +45,7 @@ class Draw:
     def window(self):
         return {"padding": self.pick("SAME", "VALID"), "stride_h": self.size(3), "stride_w": self.size(2)}
 
-    def weights(self, shape, axis, x):
+    def weights(self, shape, axis, x, may_be_int4=True):
         """With a bias and a grid for the result. XNNPACK refuses weights that arrive at run time."""
         channels, grid = shape[axis], self.grid(0.01)
         if self.dtype == "int8":
@@ -53,7 +54,10 @@ class Draw:
         if self.dtype == "int8" and self.pick(True, False):
             scales = grid["scale"] * self.rng.uniform(0.5, 2, channels)
             grid |= {"scale": scales, "zero_point": [0] * channels, "axis": axis}
-        weights = self.pick(self.m.random, self.m.random, self.m.input)(shape, **stored(grid))
+        source = self.pick(self.m.random, self.m.random, self.m.input)
+        if self.narrow and may_be_int4:
+            source, grid = self.m.random, grid | {"dtype": "int4", "scale": grid["scale"] * 16}
+        weights = source(shape, **stored(grid))
         scale = np.float32(x["scale"]) * np.float32(grid["scale"])
         bias = self.m.random((channels,), "int32", low=-9000, high=9000, quant=(scale, 0))
         return weights, bias, output
@@ -73,7 +77,7 @@ def conv(d, name):
 
 def transpose_conv(d, name):
     grid, channels, filters, stride = d.grid(), d.size(9), d.size(9), d.size(3)
-    weights, bias, output = d.weights((filters, d.size(4), d.size(4), channels), 0, grid)
+    weights, bias, output = d.weights((filters, d.size(4), d.size(4), channels), 0, grid, may_be_int4=False)
     x, shape = d.input((1, 5, 6, channels), grid), [1, 5 * stride, 6 * stride, filters]
     options = {"padding": "SAME", "stride_h": stride, "stride_w": stride} | d.activation()
     return d.m.op(name, shape, weights, x, *d.pick([bias], []), shape=shape, **options, **stored(output))
@@ -125,6 +129,15 @@ def unary(d, name):
     return d.m.op(
         name, d.input((3, 501), grid), **options.get(name, {}), **stored(output | fixed.get(name, {}))
     )
+
+
+def of_positives(d, name):
+    """A variance has the lowest zero point. Below any other, a root raises."""
+    d.dtype = "int8"
+    grid = d.grid(d.pick(0.05, 1e-4, 3)) | ({} if name == "LOG" else {"zero_point": -128})
+    root = np.sqrt(grid["scale"])
+    scale = {"LOG": 0.05, "SQRT": root / 8, "RSQRT": 1 / root / 400}[name]
+    return d.m.op(name, d.input((3, 501), grid), **stored(d.grid(scale)))
 
 
 def quantize(d, name):
@@ -188,6 +201,7 @@ _FAMILIES = {
     matmul: "BATCH_MATMUL",
     binary: "ADD SUB MUL SQUARED_DIFFERENCE PRELU MAXIMUM MINIMUM",
     unary: "LOGISTIC TANH ELU EXP GELU HARD_SWISH LEAKY_RELU RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1 ABS",
+    of_positives: "LOG SQRT RSQRT",
     quantize: "QUANTIZE",
     pool: "MAX_POOL_2D AVERAGE_POOL_2D",
     resize: "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",

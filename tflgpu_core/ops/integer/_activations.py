@@ -15,6 +15,7 @@ from tflgpu_core.ops.integer._grid import (
     centred,
     clamped,
     fixed,
+    grid_of,
     grids_of,
     kernel_set_of,
     require,
@@ -30,12 +31,13 @@ from tflgpu_core.ops.integer._tables import (
     tabulated,
 )
 from tflgpu_core.ops.op import Op
-from tflgpu_core.ops.recurrent.fixed_point import split_factor
+from tflgpu_core.ops.recurrent.fixed_point import high_product, inverse_square_root, split_factor
 from tflgpu_core.ops.registry import Exact, lowers_exactly
-from tflgpu_kernels.primitives.formula import FLOAT32, INT32, NDArray
+from tflgpu_kernels.primitives.formula import FLOAT32, INT32, INT64, NDArray
 from tflgpu_kernels.primitives.functions import FUNCTIONS
 
 _MOST_STEPS_OFF = 4  # An approximation that is further from its op's definition is not followed.
+_ROOT_ONE = 1 << 20  # One, in the fixed point of an inverse root.
 
 _IN_XNNPACK: dict[str, Callable[[NDArray], NDArray]] = {
     "LOGISTIC": lambda x: (1 / (1 + in_libm("expf", -x).astype(np.float64))).astype(FLOAT32),
@@ -62,6 +64,46 @@ def _builtin_table(op: Op, function: Callable[[NDArray], NDArray]) -> Exact:
 @lowers_exactly("EXP")
 def exp(op: Op) -> Exact:
     return _builtin_table(op, lambda x: in_libm("expf", x))
+
+
+@lowers_exactly("LOG")
+def log(op: Op) -> Exact:
+    """What has no logarithm gives the lowest value."""
+    output = grid_of(op.output(), ("INT8",))
+    lowest = np.float32(output.limits[0] - output.zero_point) * output.scale
+    return _builtin_table(op, lambda x: np.where(x > 0, in_libm("logf", x), lowest))
+
+
+def _radicand(op: Op, x: Grid) -> Expr:
+    require(x.dtype == np.int8)
+    if x.zero_point > x.limits[0]:
+        op.forbid(centred(op.builder, op.stored(0), x) < 0, "it takes the root of a negative quantised value")
+    return op.stored(0)
+
+
+@lowers_exactly("SQRT")
+def sqrt(op: Op) -> Exact:
+    """The kernel rounds down."""
+    x, output = grids_of(op, 0)
+    steps = np.trunc(np.sqrt(every_real(x).clip(0)) / output.scale)
+    require(steps.max() < 2**30)
+    return Exact(looked_up(op.builder, _radicand(op, x), steps + output.zero_point, output), "builtin")
+
+
+@lowers_exactly("RSQRT")
+def rsqrt(op: Op) -> Exact:
+    """Zero gives the highest value."""
+    (x, output), builder = grids_of(op, 0), op.builder
+    rescale = fixed(builder, 1 / float(np.sqrt(x.scale) * output.scale) / _ROOT_ONE, _ROOT_ONE)
+
+    def formula(stored: Expr) -> Expr:
+        steps = centred(builder, stored, x)
+        root = inverse_square_root(call("max", steps, 1).cast(INT64))
+        one = call("shift_right", _ROOT_ONE, root.right).cast(INT64)  # No bit is lost, so it rounds once.
+        inverse = rescale.times(high_product(one, root.fraction).cast(INT32))
+        return saturated(builder, select(steps > 0, inverse, 255), output)
+
+    return Exact(tabulated(builder, _radicand(op, x), x, formula), "builtin")
 
 
 @lowers_exactly("GELU")

@@ -32,6 +32,8 @@ from tflgpu_kernels.primitives.formula import FLOAT32, NDArray
 from tflgpu_kernels.primitives.kinds import Pair
 
 _LARGEST_FACTOR = 256  # XNNPACK fails to load a model with this or more.
+_MOST_UNPACKED = 1 << 22  # A larger matrix of int4 weights stays packed, and is multiplied in float.
+_TAKE_INT4 = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
 _Times = Callable[[Multiplier, Expr], Expr]
 
@@ -78,18 +80,23 @@ def _product(op: Op, channel_axis: int, *, x: int = 0, bias: int = 2, symmetric:
     """`symmetric` kernels ignore the zero point of int8 weights, which must therefore be zero."""
     (grid, output), weights, shape = grids_of(op, x), op.tensor(1), op.shape(1)
     quantization = weights.quantization
-    if quantization is None or weights.type != op.output().type or len(shape) < 2 or 0 in shape:
+    name = op.operator.name
+    is_int4 = weights.type == "INT4" and _is_constant(weights) and name in _TAKE_INT4
+    stored_type = "INT8" if is_int4 else weights.type
+    if quantization is None or stored_type != op.output().type or len(shape) < 2 or 0 in shape:
         raise Inexact
     scales, channels = quantization.scale.astype(FLOAT32), shape[channel_axis]
     if scales.size > 1:
-        require(weights.type == "INT8" and not quantization.zero_point.any())
+        require(stored_type == "INT8" and not quantization.zero_point.any())
         require((quantization.axis, scales.size) == (channel_axis % len(shape), channels))
     require_usable(scales)
     require(grid.scale * scales.max() / output.scale < _LARGEST_FACTOR)
     zero_point = int(quantization.zero_point[0])
     require(grid.limits[0] <= zero_point <= grid.limits[1])
-    require(not (symmetric and weights.type == "INT8" and zero_point))
+    require(not (zero_point and (is_int4 or (symmetric and stored_type == "INT8"))))
     offsets, has_constants = None, _is_constant(weights)
+    if is_int4:  # XNNPACK takes these only in a matrix whose rows are whole bytes.
+        has_constants = name == "FULLY_CONNECTED" and shape[-1] % 2 == 0
     if op.has(bias):
         tensor = op.tensor(bias)
         require(tensor.type == "INT32" and op.stored(bias).size == channels)
@@ -148,6 +155,7 @@ def transpose_conv(op: Op) -> Exact:
 
 @lowers_exactly("FULLY_CONNECTED")
 def fully_connected(op: Op) -> Exact:
+    require(op.tensor(1).type != "INT4" or op.tensor(1).size <= _MOST_UNPACKED)
     product = _product(op, 0, symmetric=False)
     is_skewed = product.x.dtype.kind == "i" and product.zero_points[1]
     kernel_set = kernel_set_of(op, product.has_constants and not is_skewed)
