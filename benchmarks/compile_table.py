@@ -1,7 +1,7 @@
-"""Makes the tables of docs/performance.md, over the models that take XNNPACK at least 1 ms.
+"""Makes the table of compile times and memory in docs/performance.md.
 
 tflgpu bench --cold --json MODEL... > bench.json
-python benchmarks/speed_table.py bench.json...
+python benchmarks/compile_table.py bench.json...
 """
 
 from __future__ import annotations
@@ -19,15 +19,11 @@ from tflgpu_core.targets.opencl.runtime.devices import choose_device, open_devic
 from tflgpu_core.targets.opencl.runtime.lifetimes import lifetimes
 from tflgpu_core.targets.opencl.runtime.memory import plan_memory
 from tflgpu_core.targets.opencl.runtime.program import traits_of
-from tflgpu_core.tflite.dataflow import has_quantized_activations
 from tflgpu_core.tflite.reader import read_model
 
 
 class Row(NamedTuple):
     model: str
-    quantised: bool
-    ours_ms: float
-    over_xnnpack: float
     cold_s: float
     cold_over_accelerator: float | None  # None where the accelerator did not take the whole model.
     warm_over_cold: float
@@ -45,17 +41,13 @@ def memory_over_alive(plan: Plan) -> float:
 
 
 def make_row(result: dict[str, Any]) -> Row:
-    plan, sides = make_plan(read_model(result["path"])), result["sides"]
-    ours, accelerator = sides["ours"], sides.get("accelerator", {})
+    ours, accelerator = result["sides"]["ours"], result["sides"].get("accelerator", {})
     return Row(
         result["model"],
-        has_quantized_activations(plan.model, plan.subgraph),
-        ours["median_ms"],
-        sides["xnnpack"]["ours_over"],
         ours["cold_compile_ms"] / 1e3,
         accelerator.get("cold_ours_over") if accelerator.get("fully_accelerated") else None,
         ours["warm_load_ms"] / ours["cold_compile_ms"],
-        memory_over_alive(plan),
+        memory_over_alive(make_plan(read_model(result["path"]))),
     )
 
 
@@ -63,20 +55,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     results = [each for path in parser.parse_args().files for each in json.loads(path.read_text())["models"]]
-    rows = [make_row(each) for each in results if each["sides"]["xnnpack"].get("median_ms", 0) >= 1]
-    for row in sorted(rows, key=lambda row: (row.quantised, row.model)):
-        cells = ("" if figure is None else f"{figure:.2f}" for figure in row[2:])
+    rows = sorted(make_row(each) for each in results if "warm_load_ms" in each["sides"]["ours"])
+    for row in rows:
+        cells = ("" if figure is None else f"{figure:.2f}" for figure in row[1:])
         print(f"| `{row.model}` | {' | '.join(cells)} |")
-    for quantised in (False, True):
-        for field in ("over_xnnpack", "cold_over_accelerator", "warm_over_cold", "memory_over_alive"):
-            figures = [
-                figure for row in rows if row.quantised == quantised and (figure := getattr(row, field))
-            ]
-            if figures:
-                print(
-                    f"{'quantised' if quantised else 'float'} {field}: geometric mean "
-                    f"{geometric_mean(figures):.3f}, worst {max(figures):.3f}, of {len(figures)} models"
-                )
+    for field in Row._fields[2:]:
+        if figures := [figure for row in rows if (figure := getattr(row, field))]:
+            print(
+                f"{field}: geometric mean {geometric_mean(figures):.3f}, worst {max(figures):.3f}, of {len(figures)}"
+            )
 
 
 if __name__ == "__main__":
