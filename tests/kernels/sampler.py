@@ -101,7 +101,7 @@ def sample_graph(inner=False):
         return [b.scatter(x, at, given(random(2, 6, 11)), 1, combiner, ascending=ascending) for _ in range(2)]
 
     def attention(heads, group, queries, keys, depth, width, turned=False):
-        """With grouped heads and a mask. `turned` stores keys and values with their positions last."""
+        """With grouped heads and a mask. `turned` stores keys and values transposed, and scales weights."""
 
         def cache(size):
             shape, order = (keys, heads, 1, size), (1, 2, 0, 3)
@@ -115,6 +115,8 @@ def sample_graph(inner=False):
         )
         logits = b.compute(scores * 0.5 + given(random(queries, keys)))
         weights = b.emit(Softmax(heads * group * queries, keys), [logits], FLOAT32).reshape(*logits.shape)
+        if turned:
+            weights = b.compute(weights * given(random(queries, keys)))
         return b.transpose(b.matmul(weights, cache(width)), (2, 0, 1, 3))
 
     def norm(rows, extent):

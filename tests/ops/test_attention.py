@@ -14,7 +14,7 @@ def turn(m, x, *order):
     return m.op("TRANSPOSE", x, list(order))
 
 
-def attention(queries=5, keys=19, depth=8, width=8, group=1, logits=None, after=None):
+def attention(queries=5, keys=19, depth=8, width=8, group=1, logits=None, weigh=None, after=None):
     """Two sets of keys and values, all laid out as projections leave them."""
 
     def build(m):
@@ -25,7 +25,8 @@ def attention(queries=5, keys=19, depth=8, width=8, group=1, logits=None, after=
         q = turn(m, m.input((1, queries, 2 * group, depth)), 0, 2, 1, 3)
         scores = m.op("BATCH_MATMUL", q, m.op("MUL", shared(depth), np.float32(0.3)), adj_y=True)
         weights = m.op("SOFTMAX", logits(m, scores) if logits else scores, beta=1.0)
-        result = turn(m, m.op("BATCH_MATMUL", weights, shared(width)), 0, 2, 1, 3)
+        factor = weigh(m, weights) if weigh else weights
+        result = turn(m, m.op("BATCH_MATMUL", factor, shared(width)), 0, 2, 1, 3)
         return after(m, result, scores, weights) if after else result
 
     return build
@@ -33,6 +34,11 @@ def attention(queries=5, keys=19, depth=8, width=8, group=1, logits=None, after=
 
 def causal(m, scores):
     return m.op("SELECT_V2", m.constant(np.tri(5, 19, 3, bool)), scores, np.float32(-np.inf), dtype="float32")
+
+
+def masked_again(m, weights):
+    """As Keras does it."""
+    return m.op("MUL", weights, m.op("CAST", m.input((5, 19), "bool"), dtype="float32"))
 
 
 def capped(m, scores):
@@ -67,7 +73,7 @@ def rms_norm(m):
 
 
 ON_DEVICE = {
-    "a boolean mask": (attention(logits=causal), "attention"),
+    "boolean masks": (attention(logits=causal, weigh=masked_again), "attention"),
     "grouped heads, a soft cap and a bias": (attention(group=3, width=5, logits=capped), "attention"),
     "layer norm": (layer_norm((2, 3, 150)), "rowmap"),
 }
@@ -85,6 +91,9 @@ ON_HOST = {
 DECLINED = {
     "scores that are an output": attention(after=lambda m, y, scores, _: [y, scores]),
     "weights that are an output": attention(after=lambda m, y, _, weights: [y, weights]),
+    "a term added to the weights": attention(weigh=lambda m, w: m.op("ADD", w, m.random((19,)))),
+    "squared weights": attention(weigh=lambda m, w: m.op("MUL", w, w)),
+    "weights in their own factor": attention(weigh=lambda m, w: m.op("MUL", w, m.op("TANH", w))),
     "very deep heads": attention(depth=300),
     "a norm of columns": layer_norm((9, 9), axis=0),
     "a very long row": layer_norm((1, 40_000)),

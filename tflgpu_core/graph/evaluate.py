@@ -239,7 +239,8 @@ def _attention(op: Attention, operands: list[NDArray]) -> NDArray:
         for slot, (view, space) in enumerate(zip(op.views, op.spaces, strict=True))
     )
     scores = (keys @ (queries * np.float32(op.scale))[..., None])[..., 0]
-    return np.asarray(_softmax(_map(op.logits, operands, scores))[..., None, :] @ values)
+    weights = _map(op.weights, operands, _softmax(_map(op.logits, operands, scores)))
+    return np.asarray(weights[..., None, :] @ values)
 
 
 def _top_k(op: TopK, x: NDArray) -> NDArray:

@@ -17,7 +17,7 @@ from tflgpu_kernels.primitives.kinds import (
     Pool,
     Primitive,
     Resample,
-    inner_formula,
+    inner_formulas,
 )
 
 # Kernels address with 32-bit integers.
@@ -92,8 +92,9 @@ def _node_fault(node: Node) -> str | None:
         return "has operands of the wrong size"
     if isinstance(head, Attention) and any(map(_leaves, head.views, head.spaces, node.inputs)):
         return "reads outside an operand"
-    if (inner := inner_formula(head)) and (fault := _formula_fault(inner, node)):
-        return fault
+    for inner in inner_formulas(head):
+        if fault := _formula_fault(inner, node):
+            return fault
     if not isinstance(primitive, Fused):
         return None
     if math.prod(head.shape) != node.output.size or head.shape[-1] != primitive.tail.shape[-1]:

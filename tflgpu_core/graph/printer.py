@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tflgpu_core.graph.ir import Graph, Loop, Node, Value
 from tflgpu_kernels.primitives.formula import Map, Shape, Step
-from tflgpu_kernels.primitives.kinds import Attention, Fused, Head, RowMap, inner_formula
+from tflgpu_kernels.primitives.kinds import Attention, Fused, Head, RowMap, inner_formulas
 
 
 def format_graph(graph: Graph) -> str:
@@ -50,7 +50,7 @@ class _Printer:
             else f"{_head(head)}({', '.join(operands[: len(head.operand_sizes)])})"
         )
         yield f"{self._typed(node.output)} = {title}  # ops {sorted(node.sources)}"
-        for prefix, part in (("w", inner_formula(head)), ("v", formula)):
+        for prefix, part in (*zip("uw", inner_formulas(head), strict=False), ("v", formula)):
             if isinstance(part, Map):
                 for i, step in enumerate(part.steps):
                     yield f"    {prefix}{i} = {_step(step, part.shape, operands, prefix)}"

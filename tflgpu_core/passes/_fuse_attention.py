@@ -1,4 +1,4 @@
-"""matmul(softmax(f(matmul(q, k))), v) = one kernel that never stores the scores
+"""matmul(mask * softmax(f(matmul(q, k))), v) = one kernel that never stores the scores
 
 The match works backwards from the result. It restates each node over the result's own axes, so that
 transposes, reshapes and broadcasts anywhere along the way end up as the strides of a view.
@@ -52,13 +52,16 @@ def fuse_attention(node: Node, context: Context) -> Node | None:
 
 
 def _may_weigh_values(node: Node, context: Context) -> bool:
-    def is_softmax(value: Value) -> bool:
-        producer = context.producer(value)
-        if producer and isinstance(producer.primitive, Map) and len(producer.inputs) == 1:
-            producer = context.producer(producer.inputs[0])
-        return producer is not None and isinstance(producer.primitive, Softmax)
+    return isinstance(node.primitive, MatMul) and any(_softmax_behind(each, context) for each in node.inputs)
 
-    return isinstance(node.primitive, MatMul) and any(map(is_softmax, node.inputs))
+
+def _softmax_behind(value: Value, context: Context) -> Value | None:
+    """The result of a softmax that is the value, or that its formula reads."""
+    node = context.producer(value)
+    for each in node.inputs if node and isinstance(node.primitive, Map) else (value,):
+        if (producer := context.producer(each)) and isinstance(producer.primitive, Softmax):
+            return each
+    return None
 
 
 def _fuse(product: Node, reader: Node | None, context: Context) -> Node | None:
@@ -95,6 +98,16 @@ def _without(view: View, axis: int) -> View:
     return View(view.offset, tuple(strides))
 
 
+def _with_head(
+    formula: Map, operands: tuple[Value, ...], head: Value, leading: tuple[Value, ...]
+) -> tuple[Map, tuple[Value, ...]]:
+    """Makes the loads of a value the formula's head. The new operands start with `leading`."""
+    heads = dict.fromkeys(loads_of(formula, operands, head), _HEAD)
+    if not (spliced := splice(formula, operands, heads, (), leading)):
+        raise _Declined
+    return spliced
+
+
 class _Match:
     """One attempt, over one way to cut the result's rows into axes."""
 
@@ -115,7 +128,8 @@ class _Match:
         *leading, along_width, along_keys = values.view.strides
         values = values._replace(view=View(values.view.offset, (*leading, along_keys, along_width)))
 
-        formula, operands, scores, view = self._logits(weights.value, _without(weights.view, -2), keys)
+        weighing, factors, softmax, view = self._weights(weights.value, _without(weights.view, -2), keys)
+        formula, operands, scores, view = self._logits(softmax, view, keys)
         depth = self._matmul(scores).depth
         query, key = sorted(self._factors(scores, view, keys), key=lambda side: side.view.strides[-2] != 0)
         query = self._in_place(query._replace(view=_without(query.view, -2)), depth)
@@ -123,23 +137,32 @@ class _Match:
         # Products with weights are faster as they are, since those are packed ahead of time.
         _require(max(depth, width) <= _MAX_DEPTH and key.value.data is None and values.value.data is None)
 
-        heads = dict.fromkeys(loads_of(formula, operands, scores.output), _HEAD)
-        if not (inner := splice(formula, operands, heads, (), (query.value, key.value, values.value))):
-            raise _Declined
-        logits, inputs = inner
+        logits, inputs = _with_head(formula, operands, scores.output, (query.value, key.value, values.value))
+        weighing, inputs = _with_head(weighing, factors, softmax.output, inputs)
         views, sizes = (query.view, key.view, values.view), tuple(value.size for value in inputs)
-        head = Attention(logits, depth, width, views, query.scale * key.scale, sizes)
-        if not (outer := splice(tail, reader.inputs, dict.fromkeys(positions, _HEAD), (), inputs)):
-            raise _Declined
-        return Node(Fused(head, outer[0]), outer[1], reader.output, reader.sources | self._sources)
+        head = Attention(logits, weighing, depth, width, views, query.scale * key.scale, sizes)
+        tail, inputs = _with_head(tail, reader.inputs, product.output, inputs)
+        return Node(Fused(head, tail), inputs, reader.output, reader.sources | self._sources)
 
-    def _logits(self, weights: Value, view: View, keys: int) -> tuple[Map, tuple[Value, ...], Node, View]:
+    def _weights(self, weights: Value, view: View, keys: int) -> tuple[Map, tuple[Value, ...], Node, View]:
+        """The formula after the softmax and its operands; the softmax, and how it is read."""
+        shape, node = (*self._rows, keys), self._absorb(weights)
+        if not isinstance(node.primitive, Map):
+            return Map(shape, (Step("load", FLOAT32, slot=0, view=view),)), node.outputs, node, view
+        if not (softmax := _softmax_behind(weights, self._context)):
+            raise _Declined
+        formula = Map(shape, self._restate(node.primitive, view, keys))
+        positions = loads_of(formula, node.inputs, softmax)
+        view = self._read(self._only_load(formula, positions), View.contiguous(shape), keys)
+        # The kernels normalise last, which only a factor allows.
+        *others, last = formula.steps
+        _require(not others or (last.op == "mul" and last.args.count(positions[0]) == 1))
+        _require(not any(positions[0] in step.args for step in others))
+        return formula, node.inputs, self._absorb(softmax), view
+
+    def _logits(self, softmax: Node, view: View, keys: int) -> tuple[Map, tuple[Value, ...], Node, View]:
         """The formula before the softmax and its operands; the product in it, and how it is read."""
         shape = *self._rows, keys
-        softmax = self._absorb(weights)
-        if isinstance(move := softmax.primitive, Map):
-            _require([step.op for step in move.steps] == ["load"])
-            view, softmax = self._read(move, view, keys), self._absorb(softmax.inputs[0])
         _require(softmax.primitive == Softmax(math.prod(self._rows), keys) and view.strides[-1] == 1)
         _require(not any(term % keys for term in (view.offset, *view.strides[:-1])))
         node = self._absorb(softmax.inputs[0])

@@ -268,9 +268,11 @@ class Attention:
     The first three operands hold the queries, keys and values, and `views` finds them there, each over its
     entry of `spaces`. Rows that differ only in axes along which neither keys nor values move share them, as
     grouped heads do. `logits` is a formula whose head is `scale` times the product of a query and a key.
+    `weights` is one whose head is the softmax, which it gives as it is or times a factor, such as a mask.
     """
 
     logits: Map
+    weights: Map
     depth: int
     width: int
     views: tuple[View, View, View]
@@ -301,7 +303,8 @@ class Attention:
 
     @property
     def flops(self) -> int:
-        return math.prod(self.logits.shape) * (2 * self.depth + 2 * self.width + 5) + self.logits.flops
+        formulas = self.logits.flops + self.weights.flops
+        return math.prod(self.logits.shape) * (2 * self.depth + 2 * self.width + 5) + formulas
 
 
 ROW_REDUCTIONS: dict[str, Combiner] = {"row_add": "add", "row_max": "max", "row_min": "min"}
@@ -523,11 +526,11 @@ class Fused:
 Primitive = Map | Head | Fused
 
 
-def inner_formula(head: Primitive) -> Map | None:
-    """The formula that is part of a head. Its slots count the head's own operands."""
+def inner_formulas(head: Primitive) -> tuple[Map, ...]:
+    """The formulas that are part of a head. Their slots count the head's own operands."""
     if isinstance(head, Attention):
-        return head.logits
-    return head.formula if isinstance(head, RowMap) else None
+        return head.logits, head.weights
+    return (head.formula,) if isinstance(head, RowMap) else ()
 
 
 # OpenCL promises 1,024 bytes of kernel arguments, and an operand takes up to 16.

@@ -54,14 +54,16 @@ def _render(
         return " + ".join([*along(others, "set"), *along(op.query_axes, "query"), str(view.offset)])
 
     operands = tuple(operand.dtype for operand in spec.operands)
-    logits = Epilogue(op.logits, operands, key_lanes, op.keys % key_lanes == 0)
-    steps = range(len(op.logits.steps))
+    logits, weights = (
+        Epilogue(formula, operands, key_lanes, op.keys % key_lanes == 0, prefix=prefix)
+        for formula, prefix in ((op.logits, "v"), (op.weights, "w"))
+    )
     return render(
         "attention",
         template,
         spec,
         launch,
-        {"q": 0, "k": 1, "v": 2, **logits.pointers},
+        {"q": 0, "k": 1, "v": 2, **logits.pointers, **weights.pointers},
         in_half=False,
         choices=choices,
         keys=op.keys,
@@ -72,7 +74,8 @@ def _render(
         starts=tuple(map(address, op.views)),
         strides=(op.views[0].strides[-1], op.views[1].strides[-2:], op.views[2].strides[-2:]),
         row_of_query=address(View(0, row_major_strides(op.rows))),
-        logits=tuple(map(logits.definition, steps)),
+        logit_steps=tuple(map(logits.definition, range(len(op.logits.steps)))),
+        weight_steps=tuple(map(weights.definition, range(len(op.weights.steps)))),
         key_lanes=key_lanes,
         **values,
     )

@@ -9,8 +9,15 @@
 {%- endmacro %}
 {# Defines `logit` from `head`, `row` and `col`. #}
 {% macro logit(indent) %}
-{% for statement in logits %}
+{% for statement in logit_steps %}
 {{ " " * indent }}{{ statement }}
 {% endfor %}
-{{ " " * indent }}{{ vector_of("float", key_lanes) }} logit = v{{ logits | length - 1 }};
+{{ " " * indent }}{{ vector_of("float", key_lanes) }} logit = v{{ logit_steps | length - 1 }};
+{%- endmacro %}
+{# Defines `weight` likewise. It is proportional to `head`, so that need not be normalised yet. #}
+{% macro weight(indent) %}
+{% for statement in weight_steps %}
+{{ " " * indent }}{{ statement }}
+{% endfor %}
+{{ " " * indent }}{{ vector_of("float", key_lanes) }} weight = w{{ weight_steps | length - 1 }};
 {%- endmacro %}

@@ -2,7 +2,7 @@
    and values on its stack. Then each strip of queries gets its scores, their weights and their share of the
    sums, all from register tiles. If the lanes do not divide the keys, the first two vectors overlap. #}
 {% extends "kernel.cl" %}
-{% from "attention.cl" import strided, logit with context %}
+{% from "attention.cl" import strided, logit, weight with context %}
 {% block body %}
 {% set scores = vector_of("float", key_lanes) %}
 {% set spare = -keys % key_lanes %}
@@ -122,10 +122,17 @@
       }
       #pragma unroll 1
       for (int i = 0; i < {{ strip }}; ++i) {
+        const int query = first_query + MIN((int)top + i, live - 1), row = {{ row_of_query }};
         const float peak = peaks[top + i];
         {{ scores }} total = totals[top + i] * fades[i];
         #pragma unroll 1
-        for (int j = 0; j < count; ++j) total += weights[i].vectors[j] = EXP_FLUSHED(weights[i].vectors[j] - peak);
+        for (int j = 0; j < count; ++j) {
+          const int col = MAX((first + j) * {{ key_lanes }} - {{ spare }}, 0);
+          const {{ scores }} head = EXP_FLUSHED(weights[i].vectors[j] - peak);
+{{ weight(10) }}
+          weights[i].vectors[j] = weight;
+          total += head;
+        }
         totals[top + i] = total;
       }
 

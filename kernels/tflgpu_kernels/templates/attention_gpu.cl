@@ -2,7 +2,7 @@
    values pass through one local tile. The work-items of a line share queries, and split first the keys and
    then the width among them. #}
 {% extends "kernel.cl" %}
-{% from "attention.cl" import strided, logit with context %}
+{% from "attention.cl" import strided, logit, weight with context %}
 {% block body %}
 {% set deep, wide = depth // lanes, width // lanes %}
 {% set owned = (wide + tile.across - 1) // tile.across %}
@@ -70,6 +70,7 @@
     barrier(CLK_LOCAL_MEM_FENCE);
 
 {{ fetch("v", starts[2], strides[2], wide) }}    {{ each_query }} {
+      const int query = MIN(first_query + top + i, {{ queries - 1 }}), row = {{ row_of_query }};
       float peak = peaks[i];
       for (int other = 0; other < {{ tile.across }}; ++other) peak = MAX(parts[top + i][other], peak);
       const float fade = EXP(peaks[i] - peak);
@@ -77,9 +78,11 @@
       totals[i] *= fade;
       {{ each_vector }} sums[i][j] *= fade;
       {{ each_key }} {
-        const float weight = EXP(scores[i][j] - peak);
+        const int col = MIN(first + x + j * {{ tile.across }}, {{ keys - 1 }});
+        const float head = EXP(scores[i][j] - peak);
+{{ weight(8) }}
         weights[top + i][x + j * {{ tile.across }}] = weight;
-        totals[i] += weight;
+        totals[i] += head;
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
