@@ -48,7 +48,7 @@ def capped(m, scores):
 def transposed_products(m):
     """As an einsum is converted: the keys and the values are the left factors."""
     scores = m.op("BATCH_MATMUL", m.input((2, 9, 4)), m.input((2, 4, 6)))
-    weights = m.op("SOFTMAX", turn(m, scores, 2, 0, 1), beta=1.0)
+    weights = m.op("MUL", m.input((6, 1, 9)), m.op("SOFTMAX", turn(m, scores, 2, 0, 1), beta=1.0))
     return turn(m, m.op("BATCH_MATMUL", m.input((2, 5, 9)), turn(m, weights, 1, 2, 0)), 2, 0, 1)
 
 
@@ -73,7 +73,7 @@ def rms_norm(m):
 
 
 ON_DEVICE = {
-    "boolean masks": (attention(logits=causal, weigh=masked_again), "attention"),
+    "boolean masks": (attention(logits=causal, weigh=masked_again), "map attention"),
     "grouped heads, a soft cap and a bias": (attention(group=3, width=5, logits=capped), "attention"),
     "layer norm": (layer_norm((2, 3, 150)), "rowmap"),
 }
