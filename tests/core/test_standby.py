@@ -1,5 +1,6 @@
 """Short runs by a worker that stands by."""
 
+import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 from loops import assign, handle, read
 from models import ModelBuilder
-from tflgpu_core import compile_model
+from tflgpu_core import TflgpuError, compile_model
 from tflgpu_core.targets.opencl.runtime import standby
 from tflgpu_core.targets.opencl.runtime.standby import Standby
 
@@ -67,3 +68,16 @@ def test_an_interrupted_run_leaves_the_model_usable(counter, monkeypatch):
         patch.setattr(Standby, "_race", interrupted)
         count(counter)
     assert [count(counter) for _ in range(30)] == list(range(1, 31))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_takes_no_run(counter):
+    def child():
+        with pytest.raises(TflgpuError, match="forked"):
+            count(counter)
+
+    assert count(counter) == 1
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert (process.exitcode, count(counter)) == (0, 2)

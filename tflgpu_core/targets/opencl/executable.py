@@ -24,6 +24,7 @@ from tflgpu_core.targets.opencl.runtime.binaries import identify
 from tflgpu_core.targets.opencl.runtime.cache import default_tuning_folder
 from tflgpu_core.targets.opencl.runtime.devices import Device, open_device
 from tflgpu_core.targets.opencl.runtime.executor import Executor
+from tflgpu_core.targets.opencl.runtime.forks import claim_driver
 from tflgpu_core.targets.opencl.runtime.program import (
     Assembly,
     Linked,
@@ -51,6 +52,7 @@ def build(
     transformed: Transformed, device: Device, options: BuildOptions, sibling: Executable | None = None
 ) -> Executable:
     """The result shares variables and weights with a `sibling` of the same model."""
+    claim_driver()
     plan, opened = transformed.plan, open_device(device)
     traits = replace(traits_of(opened, options.schedule), shares_weights=len(plan.model.signatures) > 1)
     sharing = sibling._sharing if sibling else Sharing(opened, traits)
@@ -71,6 +73,7 @@ def build(
 
 def restore(generated: Generated, device: Device, options: BuildOptions) -> Executable | None:
     """Gives None if the device is no longer as it was."""
+    claim_driver()
     opened, traits = open_device(device), generated.assembly.traits
     now = replace(traits_of(opened, options.schedule), shares_weights=traits.shares_weights)
     if (identify(opened), now) != (generated.device, traits):
@@ -123,6 +126,7 @@ class Executable:
         self, inputs: Inputs, observe: Callable[[Executor, list[NDArray]], None] | None = None
     ) -> list[NDArray]:
         """`observe` is shown each partition and its arguments, before it runs."""
+        claim_driver()
         arrays = self._checker.accept(inputs)
         with self._lock:
             try:
@@ -146,6 +150,7 @@ class Executable:
 
     def reset(self) -> None:
         """Resets its siblings too."""
+        claim_driver()
         with self._lock:
             self._sharing.forget()
             for member in self._family:
