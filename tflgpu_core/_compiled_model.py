@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,6 +39,7 @@ class CompiledModel:
         self, target: OpenCl, content: Content, path: Path | None, limits: Limits, options: PlanOptions
     ) -> None:
         self._target, self._file, self._options = target, (content, path, limits), options
+        self._path, self._status = path, _status_of(path)
         self._executable = load_cached(target, content, limits, options, lambda: self._plan)
         self._description = self._executable.generated.description
         self.coverage = self._description.coverage
@@ -48,7 +51,16 @@ class CompiledModel:
     @cached_property
     def _model(self) -> Model:
         """A model that came from the cache is read only for a signature's runner."""
+        self._check_file()
         return parse_model(*self._file)
+
+    def _check_file(self) -> None:
+        """The mapping follows a write to the file. It outlasts one that is removed or replaced."""
+        old, new = self._status, _status_of(self._path)
+        if not (old and new and os.path.samestat(old, new)):
+            return
+        if (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
+            raise UsageError(f"{self._path} has been overwritten since it was compiled; compile it again")
 
     @cached_property
     def _plan(self) -> Plan:
@@ -103,9 +115,16 @@ class CompiledModel:
             return self._executable
         with self._compiling:
             if key not in others:
+                self._check_file()
                 options = replace(options_for_signature(self._plan, signature), input_shapes=shapes)
                 others[key] = self._target.load_beside(self._executable, make_plan(self._model, options))
             others[key] = found = others.pop(key)  # The one that has lain unused the longest is the first.
             if len(others) > _MOST_EXECUTABLES:
                 del others[next(iter(others))]
             return found
+
+
+def _status_of(path: Path | None) -> os.stat_result | None:
+    with contextlib.suppress(OSError):
+        return path.stat() if path else None
+    return None

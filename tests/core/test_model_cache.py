@@ -9,7 +9,7 @@ from test_signatures import converse, language_model
 
 import tflgpu_core
 from models import ModelBuilder
-from tflgpu_core import OperandError, TflgpuError, compile_model, register_custom_op
+from tflgpu_core import OperandError, TflgpuError, _compiled_model, compile_model, register_custom_op
 from tflgpu_core.ops.registry import DEFINITIONS
 from tflgpu_core.targets.opencl import executable, model_cache
 from tflgpu_core.targets.opencl.runtime.cache import Cache, default_tuning_folder, digest, make_key
@@ -93,6 +93,35 @@ def test_a_process_that_is_older_than_its_source_caches_nothing(load, tmp_path, 
     assert not (tmp_path / "generated").exists()
 
 
+def test_a_file_that_changes_while_it_compiles_is_not_kept(load, tmp_path, monkeypatch):
+    path, planned = tmp_path / "m.tflite", _compiled_model.make_plan
+    path.write_bytes(squaring_model())
+
+    def plan_and_overwrite(*arguments):
+        with path.open("r+b") as file:
+            file.write(squaring_model("y"))
+        return planned(*arguments)
+
+    monkeypatch.setattr(_compiled_model, "make_plan", plan_and_overwrite)
+    load(path)
+    assert not (tmp_path / "generated").exists()
+
+
+def test_a_runner_outlasts_a_replaced_file_and_refuses_an_overwritten_one(load, tmp_path):
+    path = tmp_path / "m.tflite"
+    path.write_bytes(language_model())
+    cold, warm = (load(path, signature="decode") for _ in range(2))
+    path.write_bytes(language_model() + b"retrained")
+    for model in (cold, warm):
+        with pytest.raises(TflgpuError, match="has been overwritten"):
+            converse(model)
+    path.write_bytes(language_model())
+    model = load(path, signature="decode")
+    path.unlink()
+    path.write_bytes(squaring_model())
+    assert is_warm(model) and model.get_signature_runner("decode")
+
+
 def test_a_custom_op_is_never_served_from_before_its_definition(load, m, monkeypatch):
     x = m.input(X.shape)
     content = m.build(m.custom("Cached", x, shape=x.shape))
@@ -151,7 +180,7 @@ def test_a_model_that_would_fill_the_cache_is_not_kept(load, m, tmp_path, monkey
 
 def test_every_chunk_of_a_large_content_counts(tmp_path, rng):
     content, cache, key = rng.bytes(9 << 20), Cache(tmp_path, 1 << 24), make_key()
-    assert digest([content[:5], content[5:]]) == digest([content]) != digest([content[:-1] + b"?"])
+    assert digest(content) != digest(content[:-1] + b"?")
     cache.put(key, content[:5], content[5:])
     assert cache.get(key) == content
     with next(tmp_path.iterdir()).open("r+b") as file:

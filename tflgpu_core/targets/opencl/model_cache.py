@@ -62,15 +62,16 @@ def load_cached(
     setting = _setting(target, limits, options) if len(content) <= largest else None
     if setting is None:
         return target.load(plan())
-    key = make_key(setting, digest([content]))
+    key = make_key(setting, digest(content))
     if stored := cache.view(key):
         entry = _unpack(stored)
         if not any_defined_by_user(entry.custom_ops) and (restored := target.restore(entry.generated)):
             return restored
     executable = target.load(planned := plan())
     entry = _Entry(_custom_ops(planned), executable.generated)
-    # The source or the tuner's records may have changed in the meantime.
-    if not any_defined_by_user(entry.custom_ops) and setting == _setting(target, limits, options):
+    # The mapped file, the source or the tuner's records may have changed in the meantime.
+    is_current = key == make_key(_setting(target, limits, options), digest(content))
+    if is_current and not any_defined_by_user(entry.custom_ops):
         pieces = _pack(entry)
         if sum(map(len, pieces)) <= largest:
             cache.put(key, *pieces)
@@ -140,7 +141,7 @@ def _key_of_files(paths: tuple[str, ...]) -> str:
     for path in paths:
         with io.FileIO(path) as file:  # Three times as fast as pathlib, which shows in a small model's load.
             pieces += [os.fsencode(f"\0{path.rpartition('/')[2]}\0"), file.readall()]
-    return digest(pieces).hex()
+    return digest(b"".join(pieces))
 
 
 def _custom_ops(plan: Plan) -> set[str]:

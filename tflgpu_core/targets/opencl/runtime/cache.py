@@ -10,7 +10,7 @@ import re
 import stat
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,9 +48,9 @@ def make_key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def digest(pieces: Sequence[Bytes]) -> bytes:
-    """The SHA-256 of those of the chunks of the joined pieces, which lets all cores work on it."""
-    return _sha256(_map(_sha256, _chunks(pieces)))
+def digest(content: Bytes) -> str:
+    """The SHA-256 of those of its chunks, which lets all cores work on it."""
+    return make_key(_by_chunks(lambda chunk: hashlib.sha256(chunk).digest(), content))
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,11 @@ class Cache:
         path = self._path(key)
         try:
             with self._opened(self.folder) as folder, self._opened(path.name, folder) as file:
-                stored = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_READ))
-        except (OSError, ValueError):  # An empty file cannot be mapped.
+                stored = _mapped(file)
+        except OSError:
             return None
         content = stored[:-_DIGEST_BYTES]
-        if stored[-_DIGEST_BYTES:] != _seal(key, [content]):
+        if stored[-_DIGEST_BYTES:] != _seal(key, content):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
@@ -93,19 +93,21 @@ class Cache:
             try:
                 with self._opened(self.folder):
                     partial.touch(0o600 if self.holds_code else 0o666)
-                with partial.open("wb") as file:
-                    file.writelines([*pieces, _seal(key, pieces)])
+                with partial.open("w+b") as file:
+                    file.writelines(pieces)
+                    file.flush()
+                    file.write(_seal(key, _mapped(file.fileno())))
                 partial.replace(self._path(key))
             finally:
                 partial.unlink(missing_ok=True)
             self._trim()
 
-    def digests(self) -> list[bytes]:
+    def digests(self) -> list[str]:
         """Changes whenever an entry does. It reads them all, so it is for small ones."""
         found = []
         for path in sorted(self.folder.glob("*.entry")):
             with contextlib.suppress(OSError):
-                found.append(_sha256([path.read_bytes()]))
+                found.append(digest(path.read_bytes()))
         return found
 
     @contextlib.contextmanager
@@ -141,42 +143,19 @@ class Cache:
                     path.unlink()
 
 
-def _seal(key: str, pieces: Sequence[Bytes]) -> bytes:
-    """Only has to show damage, so for a large content it rests on checksums, which are much faster."""
-    chunks = _chunks(pieces)
-    return _sha256([key.encode(), *_map(_crc32 if len(chunks) > 1 else _sha256, chunks)])
+def _mapped(descriptor: int) -> memoryview:
+    is_empty = not os.fstat(descriptor).st_size
+    return memoryview(b"" if is_empty else mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
 
 
-def _chunks(pieces: Sequence[Bytes]) -> list[list[memoryview]]:
-    chunks: list[list[memoryview]] = [[]]
-    room = _CHUNK_BYTES
-    for piece in pieces:
-        rest = memoryview(piece)
-        while len(rest) > room:
-            chunks[-1].append(rest[:room])
-            chunks.append([])
-            rest, room = rest[room:], _CHUNK_BYTES
-        chunks[-1].append(rest)
-        room -= len(rest)
-    return chunks
+def _seal(key: str, content: Bytes) -> bytes:
+    """Only has to show damage, so it rests on checksums, which are much faster than a digest."""
+    return bytes.fromhex(make_key(key, len(content), _by_chunks(zlib.crc32, content)))
 
 
-def _map(function: Callable[[Sequence[Bytes]], bytes], chunks: Sequence[Sequence[Bytes]]) -> list[bytes]:
+def _by_chunks(function: Callable[[memoryview], object], content: Bytes) -> list[object]:
+    chunks = [memoryview(content)[at : at + _CHUNK_BYTES] for at in range(0, len(content), _CHUNK_BYTES)]
     if len(chunks) > 1:
         with contextlib.suppress(RuntimeError), ThreadPoolExecutor() as threads:  # At a limit on threads.
             return list(threads.map(function, chunks))
     return list(map(function, chunks))
-
-
-def _sha256(pieces: Sequence[Bytes]) -> bytes:
-    state = hashlib.sha256()
-    for piece in pieces:
-        state.update(piece)
-    return state.digest()
-
-
-def _crc32(pieces: Sequence[Bytes]) -> bytes:
-    value = size = 0
-    for piece in pieces:
-        value, size = zlib.crc32(piece, value), size + len(piece)
-    return value.to_bytes(4) + size.to_bytes(4)
