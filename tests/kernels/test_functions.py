@@ -33,7 +33,7 @@ WIDTHS = [
     pytest.param(2, marks=pytest.mark.slow),
     pytest.param(4, marks=pytest.mark.slow),
     8,
-    pytest.param(16, marks=pytest.mark.slow),
+    16,
 ]
 
 

@@ -31,7 +31,9 @@ def integers(device, target):
 
 
 def integers_by_quads(device, target):
-    sampler.check(device, target, sample=sampler.integer_graph(), is_cpu=True, byte_dot="avx512_vnni")
+    sampler.check(
+        device, target, sample=sampler.integer_graph(), is_cpu=True, byte_dot="avx512_vnni", has_avx512=True
+    )
 
 
 def half_storage(device, target):

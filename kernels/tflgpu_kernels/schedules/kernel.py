@@ -31,6 +31,7 @@ class DeviceTraits:
     staged: bool = False  # Kernels are then functions that the kernel of a loop calls, once per work-item.
     has_pair_dot: bool = False  # Whether one instruction multiplies two pairs of shorts and adds them up.
     byte_dot: ByteDot | None = None
+    has_avx512: bool = False  # Whether the processor does, whatever the compiler takes it for.
 
     @property
     def has_vnni(self) -> bool:

@@ -168,6 +168,7 @@ def link(kernels: Sequence[Kernel], traits: DeviceTraits, dispatched: bool = Fal
     prelude = fill(
         "prelude.cl",
         is_cpu=traits.is_cpu,
+        has_avx512=traits.has_avx512,
         dispatched=dispatched,
         in_half=any(kernel.computes_in_half for kernel in kernels),
         half_roundings=[

@@ -1,4 +1,7 @@
 {# The one entry point of a dispatched program. `dispatch.py` explains the table and the board. #}
+#ifdef END_OF_FUNCTIONS
+END_OF_FUNCTIONS
+#endif
 #define ARGUMENT(i) (__global void *)(buffers[command[4 + 2 * i]] + command[5 + 2 * i]), 0
 
 #if defined(__clang__) && defined(__x86_64__)

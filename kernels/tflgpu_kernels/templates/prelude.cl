@@ -1,6 +1,9 @@
 {% if in_half %}
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 {% endif %}
+{% if has_avx512 %}
+{% include "avx512.cl" %}
+{% endif %}
 {% if dispatched %}
 #define ENTRY(x, y, z) static __attribute__((noinline))
 #define WORK_ITEM , const uint id0, const uint id1, const uint id2

@@ -61,7 +61,12 @@ def measure_roofline(device: Device) -> Roofline:
     """Each ceiling is the best of several launches. Loads the drivers into this process."""
     opened = open_device(device)
     is_cpu = traits_of(opened, None).schedule == "cpu"
-    lanes = opened.native_vector_width_float if is_cpu else 1
+    # A compiler that does not know the processor's widest registers spills vectors of that width.
+    widths = {opened.native_vector_width_float, min(opened.native_vector_width_float, 8)} if is_cpu else {1}
+    return Roofline(*map(max, zip(*(_measure(opened, lanes, is_cpu) for lanes in widths), strict=True)))
+
+
+def _measure(opened: cl.Device, lanes: int, is_cpu: bool) -> Roofline:
     size = min(_COPIED_BYTES, opened.max_mem_alloc_size // 64 * 32)
     items = min(opened.max_compute_units * (512 if is_cpu else 16384), size // (4 * lanes))
     options = [f"-DV=float{lanes if lanes > 1 else ''}", f"-DCHAINS={_CHAINS}", f"-DROUNDS={_ROUNDS}", "-w"]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -13,10 +11,6 @@ from tflgpu_core.targets.opencl.runtime.binaries import built
 from tflgpu_kernels.schedules.kernel import ByteDot
 from tflgpu_kernels.schedules.render import fill
 
-_BY_PROCESSOR_FLAGS: dict[ByteDot, set[str]] = {
-    "avx512_vnni": {"avx512_vnni", "avx512vl"},
-    "avx_vnni": {"avx_vnni"},
-}
 # An extension that suggests each form. Whether a vendor's compiler takes it depends on the chip as well.
 _BY_EXTENSION: dict[ByteDot, str] = {
     "khr": "cl_khr_integer_dot_product",
@@ -30,16 +24,6 @@ __kernel void trial(__global int *x) {
   x[3 * i] = dot_bytes1(x[3 * i], x[3 * i + 1], x[3 * i + 2]);
 }
 """
-
-
-@functools.cache
-def vnni_of_host() -> ByteDot | None:
-    """PoCL's compiler may be older than the processor, so the operating system is asked."""
-    with contextlib.suppress(OSError):
-        with Path("/proc/cpuinfo").open() as lines:
-            flags = set(next((line for line in lines if line.startswith("flags")), "").split())
-        return next((dot for dot, needed in _BY_PROCESSOR_FLAGS.items() if needed <= flags), None)
-    return None
 
 
 @functools.cache

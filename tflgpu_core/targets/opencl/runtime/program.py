@@ -16,9 +16,10 @@ from tflgpu_core.targets.opencl.codegen.calls import Chooser
 from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Repeat
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime.binaries import TemplateCache, built
-from tflgpu_core.targets.opencl.runtime.byte_dots import byte_dot_of, vnni_of_host
+from tflgpu_core.targets.opencl.runtime.byte_dots import byte_dot_of
 from tflgpu_core.targets.opencl.runtime.executor import Activations, Executor
 from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher, Launcher
+from tflgpu_core.targets.opencl.runtime.processor import has_avx512, vnni_form
 from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_core.targets.opencl.runtime.storage import Place, Storage
 from tflgpu_kernels.schedules.dispatch import link_dispatched
@@ -58,7 +59,8 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
         "cl_khr_fp16" in device.extensions.split(),
         dispatched=chosen == "cpu" and on_x86,
         has_pair_dot=on_x86 and device.native_vector_width_float >= 8,
-        byte_dot=vnni_of_host() if on_x86 else byte_dot_of(device),
+        byte_dot=vnni_form() if on_x86 else byte_dot_of(device),
+        has_avx512=on_x86 and has_avx512(),
     )
 
 
