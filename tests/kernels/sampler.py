@@ -29,6 +29,13 @@ from tflgpu_kernels.primitives.kinds import (
     Window,
 )
 from tflgpu_kernels.schedules import chain
+from tflgpu_kernels.schedules.families import FAMILIES
+
+
+def _gpu(family, units, work_group):
+    sizes = {"compute_units": units, "max_work_group": work_group, "local_memory": 32768}
+    return {"schedule": "gpu", "family": FAMILIES[family], **sizes}
+
 
 # What each one changes of the device's description, and so which tiles the schedules choose.
 TARGETS = {
@@ -41,9 +48,10 @@ TARGETS = {
         "dispatched": False,
     },
     "avx512": {"schedule": "cpu", "vector_width": 16, "compute_units": 4},
-    "small gpu": {"schedule": "gpu", "compute_units": 1, "max_work_group": 256, "local_memory": 32768},
-    "large gpu": {"schedule": "gpu", "compute_units": 128, "max_work_group": 256, "local_memory": 32768},
-    "narrow gpu": {"schedule": "gpu", "compute_units": 4, "max_work_group": 32, "local_memory": 16384},
+    "small gpu": _gpu("nvidia", 1, 256),
+    "large gpu": _gpu("nvidia", 128, 256),
+    "narrow gpu": _gpu("intel", 16, 64) | {"local_memory": 16384},
+    "phone gpu": _gpu("adreno", 1, 32),
 }
 
 
@@ -136,9 +144,11 @@ def sample_graph(inner=False):
         head(Conv((2, 7, 9, 19), Window((3, 3), (7, 9), before=(1, 1)), 37), random(171 * 37)),
         head(MatMul(2, 11, 37, 21)),
         head(MatMul(1, 123, 68, 124)),
+        head(MatMul(1, 59, 64, 61)),
         head(MatMul(1, 1, 261, 35), random(261 * 35)),
         head(Depthwise((2, 5, 13, 19), strided), random(9 * 19)),
         head(Depthwise((1, 11, 11, 36), same)),
+        head(Depthwise((1, 9, 8, 8), Window((7, 7), (9, 8), before=(3, 3))), random(49 * 8)),
         head(Pool((1, 5, 13, 10), strided, "max")),
         head(Softmax(5, 21)),
         head(Softmax(2, 1100)),

@@ -14,7 +14,7 @@ from tflgpu_kernels.schedules import render
 @pytest.mark.parametrize("target", sampler.TARGETS)
 def test_every_template_computes_its_primitive(target, device):
     source = sampler.check(open_device(device), target)
-    assert ("x_tile" in source) == (target == "small gpu")
+    assert ("x_tile" in source) == (target in ("small gpu", "narrow gpu"))
     assert ("chain_" in source) == ("gpu" not in target)
 
 
@@ -25,6 +25,7 @@ def test_every_template_computes_its_primitive(target, device):
         ("avx512", {}, "dot_pairs16(acc"),
         ("small gpu", {}, "x_tile"),
         ("large gpu", {}, "dot_bytes4(acc"),
+        pytest.param("phone gpu", {}, "dot_bytes4(acc3_1", marks=pytest.mark.slow),
         pytest.param("avx2", {"shares_weights": True, "choice": 1}, "dot_pairs8(acc", marks=pytest.mark.slow),
     ],
 )

@@ -14,7 +14,8 @@ import sampler
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime import program as program_module
-from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher
+from tflgpu_core.targets.opencl.runtime.direct import DirectLauncher
+from tflgpu_core.targets.opencl.runtime.dispatcher import Dispatcher
 from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_core.targets.opencl.tuning.trial import Trial
 from tflgpu_kernels.primitives.formula import FLOAT32

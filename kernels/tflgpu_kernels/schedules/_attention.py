@@ -24,8 +24,7 @@ _TILE_FLOATS = (24576, 12288)
 _ITEMS_PER_CORE = 3
 _MIN_SHARED_TILE = 24  # With fewer queries, packing the keys once more costs more than an idle core.
 
-_GPU_SUMS = 32  # Floats of the result in a work-item's registers.
-_GPU_GROUPS_PER_UNIT = 2
+_GPU_GROUPS_PER_CORE = 2
 
 
 def _counts(op: Attention) -> tuple[int, int]:
@@ -169,13 +168,13 @@ def _gpu_tiles(op: Attention, lanes: int, traits: DeviceTraits) -> list[_GpuTile
         return (
             tile.down * tile.across <= min(traits.max_work_group, 256)
             and 4 * floats <= traits.local_memory
-            and (sums <= _GPU_SUMS or tile.queries == 1)
+            and (2 * sums <= traits.family.max_sums or tile.queries == 1)
             and tile.height <= ceil_power_of_two(queries)
             and (tile.block <= ceil_power_of_two(op.keys))
         )
 
     def merit(tile: _GpuTile) -> tuple[int, ...]:
-        groups = min(sets * ceil_div(queries, tile.height), _GPU_GROUPS_PER_UNIT * traits.compute_units)
+        groups = min(sets * ceil_div(queries, tile.height), _GPU_GROUPS_PER_CORE * traits.cores)
         busy = tile.down * min(tile.across, ceil_power_of_two(op.width // lanes))
         items = tile.down * tile.across
         return min(items, 64), groups, min(busy, 128), tile.height * tile.block, tile.queries

@@ -10,7 +10,6 @@ from tflgpu_kernels.schedules.kernel import DeviceTraits
 from tflgpu_kernels.schedules.render import Launch
 
 _GPU_LANES = 4
-_GPU_WORK_GROUP = 128
 _CPU_ITEMS_PER_CORE = 8
 # Below this many vector operations, a second core costs more than it saves. The dispatcher's are awake.
 _CPU_MIN_WORK_PER_ITEM = 4096
@@ -71,7 +70,7 @@ def make_grid(rows: int, columns: int, traits: DeviceTraits, cost: int = 1, lane
     """`cost` is about how many operations one vector takes."""
     lanes = lanes or choose_lanes(columns, traits)
     if traits.schedule == "gpu":
-        return Grid(rows, columns, lanes, 1, 1, min(_GPU_WORK_GROUP, traits.max_work_group))
+        return Grid(rows, columns, lanes, 1, 1, traits.plain_work_group)
     vectors = ceil_div(columns, lanes)
     items = cpu_items(rows * vectors * cost, traits)
     # At least two vectors, so that the overlapping pair belongs to one work-item.

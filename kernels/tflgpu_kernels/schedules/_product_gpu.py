@@ -15,16 +15,21 @@ from tflgpu_kernels.schedules._product import Product
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import Launch, render
 
+_ITEMS_PER_CORE = 256  # Fewer cannot hide the latency of memory.
+_MIN_TILED_DEPTH = 64
+_MIN_FILLED = 0.7  # The share of the tiles' outputs that lie inside the result.
+
 
 @dataclass(frozen=True)
 class Direct:
-    """Each work-item reads global memory, and sums a share of the depth for `strip` pixels × one vector."""
+    """Each work-item sums a share of the depth for `strip` pixels × `block` vectors, from global memory."""
 
     strip: int
+    block: int
     across: int  # Work-items along the filters.
     down: int  # Work-items along the pixels.
     splits: int  # Work-items along the depth.
-    unroll: int = 4
+    unroll: int
 
     @property
     def work_group(self) -> int:
@@ -50,7 +55,14 @@ class Tiled:
         return 2 * 4 * self.step * (self.pixels + 4 + self.filters)
 
 
-_TILINGS = (Tiled(128, 128, 8, 8, 8), Tiled(128, 64, 16, 8, 4), Tiled(64, 64, 16, 4, 4))
+# Those that load the least for each product come first.
+_TILINGS = (
+    Tiled(128, 128, 8, 8, 8),
+    Tiled(128, 64, 16, 8, 4),
+    Tiled(64, 64, 16, 4, 4),
+    Tiled(64, 32, 16, 4, 4),
+    Tiled(32, 32, 8, 4, 4),
+)
 
 
 def _quad(product: Product) -> int:
@@ -58,56 +70,59 @@ def _quad(product: Product) -> int:
     return min(product.packing.per_word, 8) if product.packing else math.gcd(product.channels, 4)
 
 
-def can_tile(product: Product, tiling: Tiled, traits: DeviceTraits) -> bool:
+def _fits(product: Product, tiling: Tiled, traits: DeviceTraits, max_sums: int) -> bool:
     return (
         product.channels % 4 == 0
-        and product.filters % 4 == 0
+        and product.filters >= 4
+        and tiling.item_pixels * tiling.item_filters <= max_sums
         and tiling.work_group <= traits.max_work_group
         and tiling.local_bytes <= traits.local_memory
     )
 
 
-def choose_tiling(product: Product, traits: DeviceTraits) -> Direct | Tiled:
-    problems = product.weight_sets * product.groups
-    for tiling in _TILINGS:
-        groups = (
-            problems * ceil_div(product.pixels, tiling.pixels) * ceil_div(product.filters, tiling.filters)
-        )
-        filled = problems * product.pixels * product.filters / (groups * tiling.pixels * tiling.filters)
-        if (
-            can_tile(product, tiling, traits)
-            and groups >= traits.compute_units
-            and filled > 0.7
-            and product.depth >= 64
-        ):
-            return tiling
-    vectors = product.filters // choose_lanes(product.filters, traits)
-    steps = product.depth // _quad(product)
-    wanted = 256 * traits.compute_units
-    strip = min(4, floor_power_of_two(problems * product.pixels * vectors // wanted))
-    work_group = floor_power_of_two(min(128, traits.max_work_group))
-    items = problems * ceil_div(product.pixels, strip) * vectors
-    across = min(8, work_group, ceil_power_of_two(vectors))
-    splits = min(work_group // across, floor_power_of_two(wanted // items), floor_power_of_two(steps // 2))
-    return Direct(strip, across, work_group // across // splits, splits)
+def _pays(product: Product, tiling: Tiled, traits: DeviceTraits) -> bool:
+    across, down = ceil_div(product.filters, tiling.filters), ceil_div(product.pixels, tiling.pixels)
+    groups = product.weight_sets * product.groups * across * down
+    return (
+        traits.family.has_fast_local_memory
+        and groups * tiling.work_group >= min(_ITEMS_PER_CORE, traits.max_work_group) * traits.cores
+        and product.pixels * product.filters > _MIN_FILLED * across * down * tiling.pixels * tiling.filters
+        and product.depth >= _MIN_TILED_DEPTH
+    )
 
 
-def rank_tilings(product: Product, traits: DeviceTraits) -> list[Direct | Tiled]:
+def _direct(product: Product, traits: DeviceTraits, strip: int, block: int, splits: int) -> Direct:
+    """With as many of the `splits` as the work-group and the depth allow."""
+    lanes, quad = choose_lanes(product.filters, traits), _quad(product)
+    work_group = floor_power_of_two(traits.plain_work_group)
+    across = min(8, work_group, ceil_power_of_two(product.filters // lanes // block))
+    splits = min(work_group // across, splits, floor_power_of_two(product.depth // quad // 2))
+    loads = quad * (strip + block * lanes)  # Those of unrolled steps are all in registers at once.
+    unroll = min(4, floor_power_of_two(traits.family.max_sums // loads))
+    return Direct(strip, block, across, work_group // across // splits, splits, unroll)
+
+
+def rank_tilings(product: Product, traits: DeviceTraits, max_sums: int) -> list[Direct | Tiled]:
     """The expected best, then the other tiles and a spread of splits for a tuner to try."""
-    work_group = floor_power_of_two(min(128, traits.max_work_group))
-    across = min(8, work_group, ceil_power_of_two(product.filters // choose_lanes(product.filters, traits)))
-    direct = [
-        Direct(strip, across, work_group // across // splits, splits)
+    fitting = [each for each in _TILINGS if _fits(product, each, traits, max_sums)]
+    lanes = choose_lanes(product.filters, traits)
+    vectors, wanted = product.filters // lanes, _ITEMS_PER_CORE * traits.cores
+    outputs = product.weight_sets * product.groups * product.pixels * vectors
+    # A work-item takes more outputs only while that leaves enough work-items.
+    share = floor_power_of_two(min(outputs // wanted, max_sums // lanes))
+    strip = min(share, 4, floor_power_of_two(product.pixels))
+    block = 2 if share > strip and vectors % 2 == 0 and not product.packing else 1
+    splits = floor_power_of_two(wanted * strip * block // outputs)
+    paying = [each for each in fitting if _pays(product, each, traits)]
+    candidates: list[Direct | Tiled] = [*paying[:1], _direct(product, traits, strip, block, splits)]
+    candidates += (each for each in fitting if each.pixels < 2 * product.pixels)
+    candidates += (
+        _direct(product, traits, strip, 1, splits)
         for strip in (1, 4)
         for splits in (1, 4, 16)
-        if strip <= product.pixels and splits <= min(work_group // across, max(product.depth // 8, 1))
-    ]
-    tiled = [
-        tiling
-        for tiling in _TILINGS
-        if can_tile(product, tiling, traits) and tiling.pixels < 2 * product.pixels
-    ]
-    return list(dict.fromkeys([choose_tiling(product, traits), *tiled, *direct]))
+        if strip <= product.pixels
+    )
+    return list(dict.fromkeys(candidates))
 
 
 def _takes_words(product: Product, spec: KernelSpec) -> bool:
@@ -141,15 +156,18 @@ def schedule_on_gpu(product: Product, spec: KernelSpec) -> Kernel:
     if spec.traits.staged:
         grid = make_grid(product.images * product.width, product.filters, spec.traits)
         return render(product.kind, "product_staged.cl", spec, grid.launch, pointers, op=product, grid=grid)
-    candidates = rank_tilings(product, spec.traits)
+    in_half = spec.traits.half_arithmetic and all(each.dtype == FLOAT16 for each in spec.operands[:2])
+    # In half, a tile has a stage's partial sums beside its totals.
+    candidates = rank_tilings(product, spec.traits, spec.traits.family.max_sums // (2 if in_half else 1))
     tiling = candidates[spec.choice]
     lanes = choose_lanes(product.filters, spec.traits)
     if isinstance(tiling, Tiled):
         template = "product_tiled.cl"
         group_pixels, group_filters = tiling.pixels, tiling.filters
+        lanes = lanes if lanes == 4 else 1  # It still sums vectors of 4, but stores their lanes one by one.
     else:
         template = "product_direct.cl"
-        group_pixels, group_filters = tiling.down * tiling.strip, tiling.across * lanes
+        group_pixels, group_filters = tiling.down * tiling.strip, tiling.across * tiling.block * lanes
     # Work-groups are numbered along the first axis alone, because drivers limit the other two.
     groups_across = ceil_div(product.filters, group_filters)
     groups_down = ceil_div(product.pixels, group_pixels)
@@ -161,7 +179,7 @@ def schedule_on_gpu(product: Product, spec: KernelSpec) -> Kernel:
         Launch((groups * tiling.work_group,), (tiling.work_group,), lanes, aligned=True),
         pointers,
         in_words=in_words,
-        in_half=spec.traits.half_arithmetic and all(each.dtype == FLOAT16 for each in spec.operands[:2]),
+        in_half=in_half,
         choices=len(candidates),
         op=product,
         tiling=tiling,

@@ -9,7 +9,7 @@ from tflgpu_kernels.schedules.kernel import Kernel, KernelSpec
 from tflgpu_kernels.schedules.render import Launch, render
 
 _GPU_WORK_GROUP = 256
-_GPU_ITEMS_PER_UNIT = 1024
+_GPU_ITEMS_PER_CORE = 1024
 _GPU_MIN_TERMS_PER_ITEM = 4
 
 
@@ -43,7 +43,7 @@ def _in_work_groups(primitive: Reduce, spec: KernelSpec) -> Kernel:
     outputs = primitive.outer * vectors
     work_group = floor_power_of_two(min(_GPU_WORK_GROUP, traits.max_work_group))
     # Split each sum until the chip is full. A thin row needs a warp's worth anyway, to read coalesced.
-    wanted = max(ceil_div(_GPU_ITEMS_PER_UNIT * traits.compute_units, outputs), 32 // vectors)
+    wanted = max(ceil_div(_GPU_ITEMS_PER_CORE * traits.cores, outputs), 32 // vectors)
     most = min(work_group, floor_power_of_two(primitive.extent // _GPU_MIN_TERMS_PER_ITEM))
     candidates = list(
         dict.fromkeys(min(most, count) for count in (ceil_power_of_two(wanted), 1, 8, 32, most))
@@ -69,7 +69,6 @@ def _in_work_groups(primitive: Reduce, spec: KernelSpec) -> Kernel:
     )
 
 
-_GPU_WORK_GROUP = 256
 _MAX_KEPT = 1 << 16  # Exponentials on a CPU's stack. Otherwise each is computed twice.
 _OPERATIONS_PER_VECTOR = 40
 

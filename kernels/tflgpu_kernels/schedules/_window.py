@@ -16,7 +16,10 @@ from tflgpu_kernels.schedules.render import render
 
 # Wider windows are looped over, not unrolled.
 _MAX_UNROLLED_WIDTH = 9
-_GPU_ITEMS_PER_UNIT = 512
+_GPU_ITEMS_PER_CORE = 512
+_GPU_LOADS_PER_SUM = (
+    2  # A compiler issues all loads of an unrolled window first, and holds them in registers.
+)
 
 
 def strip_starts(width: int, strip: int) -> list[int]:
@@ -34,7 +37,7 @@ def _choose_strip(primitive: Depthwise | Pool, traits: DeviceTraits) -> int:
     width = window.output[1]
     if traits.schedule == "gpu":
         vectors = math.prod(primitive.shape) // choose_lanes(primitive.image[3], traits)
-        spare = vectors // (_GPU_ITEMS_PER_UNIT * traits.compute_units)
+        spare = vectors // (_GPU_ITEMS_PER_CORE * traits.cores)
         return min(width, 4 if spare >= 4 else 2 if spare >= 2 else 1)
     if isinstance(primitive, Pool):
         return min(width, 2)
@@ -49,6 +52,21 @@ def _columns(window: Window, strip: int, taps: int) -> dict[int, list[tuple[int,
         for tap in range(taps):
             readers.setdefault(output * window.stride[1] + tap * window.dilation[1], []).append((output, tap))
     return dict(sorted(readers.items()))
+
+
+def _unrolling(primitive: Depthwise | Pool, strip: int, traits: DeviceTraits) -> Pair:
+    """How many lines of the window, and how many taps of a line, are written out: all or one."""
+    window = primitive.window
+    height, width = window.size
+    if width > _MAX_UNROLLED_WIDTH:
+        return 1, 1
+    if traits.schedule == "cpu":
+        return 1, width
+    vectors = len(_columns(window, strip, width)) + width * isinstance(primitive, Depthwise)
+    lines = (
+        _GPU_LOADS_PER_SUM * traits.family.max_sums // (vectors * choose_lanes(primitive.image[3], traits))
+    )
+    return height if lines >= height else 1, width if lines else 1
 
 
 def _pairs_lines(primitive: Depthwise, spec: KernelSpec) -> bool:
@@ -80,7 +98,7 @@ def schedule_window(primitive: Depthwise | Pool, spec: KernelSpec) -> Kernel:
     candidates = _rank_strips(primitive, spec.traits)
     strip = candidates[spec.choice]
     starts = strip_starts(window.output[1], strip)
-    unrolled = window.size[1] if window.size[1] <= _MAX_UNROLLED_WIDTH else 1
+    lines, unrolled = _unrolling(primitive, strip, spec.traits)
     columns = _columns(window, strip, unrolled)
     leftmost = window.position(1, 0, 0)
     rightmost = window.position(1, starts[-1], window.size[1] - unrolled)
@@ -110,6 +128,7 @@ def schedule_window(primitive: Depthwise | Pool, spec: KernelSpec) -> Kernel:
         weighted=weighted,
         strip=strip,
         strips=len(starts),
+        unrolled_lines=lines,
         unrolled=unrolled,
         columns=tuple((column, tuple(readers)) for column, readers in columns.items()),
         guarded=frozenset(each for each in columns if leftmost + each < 0 or rightmost + each >= width),

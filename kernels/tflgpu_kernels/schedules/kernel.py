@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tflgpu_kernels.primitives.formula import DType, Map, NDArray, Shape, View
+from tflgpu_kernels.schedules.families import GENERIC, Family
 
 Schedule = Literal["cpu", "gpu"]
 # Instructions that multiply four pairs of bytes and add them up. `dots.cl` spells each.
@@ -32,6 +33,17 @@ class DeviceTraits:
     has_pair_dot: bool = False  # Whether one instruction multiplies two pairs of shorts and adds them up.
     byte_dot: ByteDot | None = None
     has_avx512: bool = False  # Whether the processor does, whatever the compiler takes it for.
+    family: Family = GENERIC
+    has_own_memory: bool = False  # Whether inputs and outputs cross a bus.
+
+    @property
+    def cores(self) -> int:
+        """How many work-groups run side by side without sharing local memory."""
+        return max(1, self.compute_units // self.family.units_per_core)
+
+    @property
+    def plain_work_group(self) -> int:
+        return min(self.family.work_group, self.max_work_group)
 
     @property
     def has_vnni(self) -> bool:

@@ -14,6 +14,9 @@ from tflgpu_kernels.schedules.render import fill
 _GPU_WORK_GROUP = 256
 # About what one compute unit gets done in the time that a launch takes.
 _FLOPS_PER_LAUNCH = {"cpu": 1 << 20, "gpu": 1 << 18}
+# A driver's watchdog ends a launch after a second or two. A phone's core does this much in a tenth of that.
+_MAX_FLOPS_PER_LAUNCH = 1 << 27
+_FLOPS_PER_BARRIER = 1 << 13
 
 
 class Walk(NamedTuple):
@@ -56,6 +59,11 @@ def runs_best_in_one_kernel(body: Sequence[Primitive], traits: DeviceTraits) -> 
     return sum(primitive.flops for primitive in body) <= len(body) * _FLOPS_PER_LAUNCH[traits.schedule]
 
 
+def steps_per_launch(flops: int, stages: int) -> int:
+    """For a body with this much work and this many stages."""
+    return max(1, _MAX_FLOPS_PER_LAUNCH // (flops + max(stages, 1) * _FLOPS_PER_BARRIER))
+
+
 def schedule_loop(
     pointers: Sequence[DType],
     before: Sequence[Stage | Copy],
@@ -64,7 +72,10 @@ def schedule_loop(
     steps: int,
     traits: DeviceTraits,
 ) -> Kernel:
-    """The body has its stages first. `before` and `after` only copy, as at step 0 and step `steps`."""
+    """The last of the `pointers` holds the first step of a launch, and the one at which it stops.
+
+    The body has its stages first. `before` and `after` only copy, as at step 0 and step `steps`.
+    """
     work_group = min(_GPU_WORK_GROUP, traits.max_work_group) if traits.schedule == "gpu" else 1
     source = fill(
         "loop.cl",

@@ -23,7 +23,7 @@
     }
 {% endmacro %}
   const uint item = get_local_id(0);
-  const int set = get_group_id(0) / {{ tiles }}, first_query = get_group_id(0) % {{ tiles }} * {{ tile.height }};
+  const int set = GROUP_ID({{ local_size[0] }}) / {{ tiles }}, first_query = GROUP_ID({{ local_size[0] }}) % {{ tiles }} * {{ tile.height }};
   const int top = item / {{ tile.across }} * {{ tile.queries }}, x = item % {{ tile.across }};
   // Odd pitches spread a column over the banks.
   __local {{ vector }} tile_q[{{ tile.height }}][{{ deep // 2 * 2 + 1 }}], block[{{ tile.block }}][{{ [deep, wide] | max // 2 * 2 + 1 }}];

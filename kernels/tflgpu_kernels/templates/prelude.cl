@@ -12,6 +12,8 @@
 #define ENTRY(x, y, z) __kernel __attribute__((reqd_work_group_size(x, y, z)))
 #define WORK_ITEM
 #define GLOBAL_ID(axis) get_global_id(axis)
+// A long launch is cut into slices, each with its offset.
+#define GROUP_ID(size) ((uint)get_group_id(0) + (uint)get_global_offset(0) / (size))
 {% endif %}
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))

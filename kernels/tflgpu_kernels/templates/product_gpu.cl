@@ -2,7 +2,7 @@
 {% from "packed.cl" import column_start with context %}
 
 {% macro locate_work_group(op, groups_across, groups_down) %}
-  const uint work_group = get_group_id(0);
+  const uint work_group = GROUP_ID({{ local_size[0] }});
   const int group_across = work_group % {{ groups_across }};
   const int group_down = work_group / {{ groups_across }} % {{ groups_down }};
   const int group = work_group / {{ groups_across * groups_down }} % {{ op.groups }};
@@ -22,8 +22,9 @@
 {% endif %}
 {% endmacro %}
 
-{# That vector's weights at `k + offset` of the depth. If they are packed, both lie in the same word. #}
-{% macro weights_at(op, k, offset=0) -%}
+{# That vector's weights at `k + offset` of the depth. If they are packed, both lie in the same word.
+   If they are not, the vector may lie `shift` filters further on, and have any `width`. #}
+{% macro weights_at(op, k, offset=0, shift=0, width=lanes) -%}
 {% set packing = op.packing %}
 {% if packing %}
 {% set word = load("weights", "first_weight + (uint)(%s) / %d * %d" % (k, packing.per_word, panel)) %}
@@ -32,7 +33,7 @@
 ({{ convert("%s << (%d - %s * %d) >> %d" % (word, low, place, packing.bits, low), "int", "float", lanes) }}
 {{- " - " + load_factor("zero_points", block) if packing.has_zero_points }}) * {{ load("scales", block) }}
 {%- else %}
-{{ load_factor("weights", "first_weight + (%s + %d) * %d" % (k, offset, op.groups * op.filters)) }}
+{{ load_factor("weights", "first_weight + (%s + %d) * %d + %d" % (k, offset, op.groups * op.filters, shift), width, width == lanes) }}
 {%- endif %}
 {%- endmacro %}
 

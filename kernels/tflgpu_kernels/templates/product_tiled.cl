@@ -1,6 +1,7 @@
 {# Two stages of local memory: while one is multiplied, the next is fetched into registers.
    A work-item's outputs are 4×4 blocks spread across the tile, so that local reads do not conflict.
-   In half arithmetic only the sums of one stage are halves. #}
+   In half arithmetic only the sums of one stage are halves.
+   If 4 does not divide the filters, the last vector moves back to end with them, and stores its own lanes. #}
 {% extends "kernel.cl" %}
 {% from "product_gpu.cl" import locate_work_group, locate_pixel, locate_tap, inputs_at, corrected, locate_weights, weights_at with context %}
 {% block body %}
@@ -35,7 +36,7 @@
 
 {% endfor %}
 {% endmacro %}
-{{ zeros(vector, "acc") -}}
+{{ zeros(scalar + "4", "acc") -}}
 {% for i in range(tiling.item_pixels) if "zero_word" in storage %}
   int excess{{ i }} = 0;
 {% endfor %}
@@ -48,7 +49,7 @@
 {% endfor %}
 {% for i in range(w_fetches) %}
 {% set k = "(%s * %d + w_k + %d)" % (stage, tiling.step, i * items // vectors) %}
-    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ weights_at(op, k) }} : ({{ factors }})0;
+    w_next{{ i }} = {{ k }} < {{ op.depth }} ? {{ weights_at(op, k, width=4) }} : ({{ factors }})0;
 {% endfor %}
 {% endmacro %}
   {
@@ -107,8 +108,12 @@
 {% for j in range(col_blocks) %}
 {% set pixel = "first_pixel + %d" % (i // 4 * down * 4 + i % 4) %}
 {% set filter = "first_filter + %d" % (j * across * 4) %}
-  if ({{ pixel }} < {{ op.pixels }} && {{ filter }} < {{ op.filters }})
-    {{ finish("first_row + " + pixel, "first_col + " + filter, corrected(op, "acc%d_%d" % (i, j), "first_col + " + filter, "excess%d" % i)) }}
+{% for part in range(4 // lanes) %}
+{% set col = filter if lanes == 4 else "MIN(%s, %d) + %d" % (filter, op.filters - 4, part) %}
+{% set sum = "acc%d_%d%s" % (i, j, "" if lanes == 4 else ".s%d" % part) %}
+  if ({{ pixel }} < {{ op.pixels }} && {{ filter }} < {{ op.filters }}{{ " && %s >= %s" % (col, filter) if lanes < 4 }})
+    {{ finish("first_row + " + pixel, "first_col + " + col, corrected(op, sum, "first_col + " + col, "excess%d" % i)) }}
+{% endfor %}
 {% endfor %}
 {% endfor %}
 {% endblock %}

@@ -1,7 +1,7 @@
 {# `splits` work-items share one reduction, and combine their parts in local memory. #}
 {% extends "kernel.cl" %}
 {% block body %}
-  const uint group = get_group_id(0), item = get_local_id(0);
+  const uint group = GROUP_ID({{ local_size[0] }}), item = get_local_id(0);
   const int col = (group % {{ groups_across }} * {{ across }} + item % {{ across }}) * {{ lanes }};
   const int row = group / {{ groups_across }} * {{ down }} + item / {{ across * splits }};
   const int split = item / {{ across }} % {{ splits }};

@@ -2,7 +2,7 @@
 {% extends "kernel.cl" %}
 {% block body %}
   const uint item = get_local_id(0);
-  const int wanted = get_group_id(0) * {{ local_size[0] // splits }} + item / {{ splits }}, split = item % {{ splits }};
+  const int wanted = GROUP_ID({{ local_size[0] }}) * {{ local_size[0] // splits }} + item / {{ splits }}, split = item % {{ splits }};
   const int row = MIN(wanted, {{ rows - 1 }});
 {% for pass in passes %}
 {% for statement in pass.scalars %}

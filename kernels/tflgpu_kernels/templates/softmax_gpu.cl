@@ -4,7 +4,7 @@
 {% set each = "for (int col = split * %d; active && col < %d; col += %d)" % (lanes, op.extent, splits * lanes) %}
 {% set term = load("x", "row * %d + col" % op.extent) %}
   const uint item = get_local_id(0);
-  const int row = get_group_id(0) * {{ local_size[0] // splits }} + item / {{ splits }}, split = item % {{ splits }};
+  const int row = GROUP_ID({{ local_size[0] }}) * {{ local_size[0] // splits }} + item / {{ splits }}, split = item % {{ splits }};
   const bool active = row < {{ op.rows }};
   __local float peaks[{{ local_size[0] }}], sums[{{ local_size[0] }}];
   float peak = -FLT_MAX, sum = 0;

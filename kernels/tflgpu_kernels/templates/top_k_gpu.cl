@@ -4,7 +4,7 @@
 {% from "top_k.cl" import order_at, key with context %}
 {% block body %}
 {% set items = local_size[0] %}
-  const int item = get_local_id(0), row = get_group_id(0) / {{ op.parts }}, part = get_group_id(0) % {{ op.parts }};
+  const int item = get_local_id(0), row = GROUP_ID({{ local_size[0] }}) / {{ op.parts }}, part = GROUP_ID({{ local_size[0] }}) % {{ op.parts }};
   const int start = row * {{ op.extent }}, first = part * {{ op.span }}, stop = MIN(first + {{ op.span }}, {{ op.extent }});
   __local long best[{{ op.count }}], pool[{{ op.count + batch }}];
   __local int pooled[1];

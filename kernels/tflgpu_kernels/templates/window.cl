@@ -5,11 +5,12 @@
 {% block body %}
 {% set _, height, width, channels = op.image %}
 {% set window = op.window %}
+{% set index = "int" if grid.work_group else "long" %}
 {% call each_vector(grid, locate_strip(window, strip, strips)) %}
 {% for output in range(strip) %}
       {{ vector }} acc{{ output }} = {{ neutral(combiner) }};
 {% endfor %}
-      #pragma unroll {{ window.size[0] if grid.work_group and window.size[0] <= 7 else 1 }}
+      #pragma unroll {{ unrolled_lines }}
       for (int ky = 0; ky < {{ window.size[0] }}; ++ky) {
         const int iy = top + ky * {{ window.dilation[0] }};
 {% if grid.work_group or not window.leaves(0, height) %}
@@ -19,11 +20,14 @@
         if (!WITHIN(iy, {{ height }})) continue;
         const bool inside = true;
 {% endif %}
+{% if grid.work_group %}
+        #pragma unroll 1
+{% endif %}
         for (int kx = 0; kx < {{ window.size[1] }}; kx += {{ unrolled }}) {
           const int ix = left + kx * {{ window.dilation[1] }};
-          const long at = ({{ "(int)((uint)" if ring }}(image * {{ height }} + iy){{ " %% %d)" % ring if ring }} * {{ width }} + ix) * {{ channels }} + col;
+          const {{ index }} at = ({{ "(int)((uint)" if ring }}(image * {{ height }} + iy){{ " %% %d)" % ring if ring }} * {{ width }} + ix) * {{ channels }} + col;
 {% if weighted %}
-          const long tap = (ky * {{ window.size[1] }} + kx) * {{ channels }} + col;
+          const {{ index }} tap = (ky * {{ window.size[1] }} + kx) * {{ channels }} + col;
 {% for tap in range(unrolled) %}
           const {{ vector }} w{{ tap }} = {{ load_factor("weights", "tap + %d" % (tap * channels)) }};
 {% endfor %}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -58,6 +59,14 @@ class Repeat:
     body: list[Instruction]
     after: list[Move]
     until: int | Ref  # A count, or a boolean that is read before each step.
+
+    @functools.cached_property
+    def periods(self) -> dict[int, int]:
+        """By a loop's depth, the steps after which every argument in here is back where it started."""
+        periods: dict[int, int] = {}
+        for depth, walk in {walk for each in flatten([self]) for ref in each.refs for walk in ref.walks}:
+            periods[depth] = math.lcm(periods.get(depth, 1), walk.rows)
+        return periods
 
 
 Instruction = Call | Move | Repeat

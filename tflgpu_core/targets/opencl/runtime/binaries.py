@@ -31,13 +31,21 @@ def identify(device: cl.Device) -> str:
     return make_key(describe(device), device.platform.version, device.extensions)
 
 
+def build_options(device: cl.Device) -> list[str]:
+    options = ["-w"]
+    # A CPU is slow over denormals. A GPU is not, and Intel's would flush halves too: all below 6e-5.
+    if not device.type & cl.device_type.GPU:
+        options.append("-cl-denorms-are-zero")
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    return options
+
+
 @contextlib.contextmanager
 def built(context: cl.Context, source: str, *, cached: bool) -> Iterator[cl.Program]:
     """The block should launch each kernel, since some drivers finish compiling only then."""
     (device,) = context.devices
-    options = ["-cl-denorms-are-zero", "-w"]
-    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+    options = build_options(device)
     cache = _cache_for(device) if cached else None
     key = make_key(source, options, list(map(os.environ.get, _OPTION_VARIABLES)), identify(device))
     loaded = None

@@ -13,8 +13,8 @@ import numpy as np
 import pyopencl as cl
 
 from tflgpu_core.graph.ir import Value
-from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Ref, Repeat
-from tflgpu_core.targets.opencl.runtime.launchers import Bound, Launcher
+from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Move, Ref, Repeat
+from tflgpu_core.targets.opencl.runtime.launcher import Bound, Launcher
 from tflgpu_core.targets.opencl.runtime.lifetimes import lifetimes
 from tflgpu_core.targets.opencl.runtime.memory import Layout
 from tflgpu_core.targets.opencl.runtime.storage import Enqueue, Place, Storage
@@ -23,6 +23,9 @@ from tflgpu_kernels.primitives.formula import BOOL, NDArray
 _ROUNDS = 3
 # Nested loops can take any number of launches. A longer run is prepared piece by piece, as it goes.
 _MAX_BATCH = 1 << 18
+_COST_OF_A_BATCH = 32  # Prepared batches are kept, while they take no more memory than that many launches.
+
+_Step = tuple[Call | Move, tuple[int, ...]]  # With the step of each enclosing loop.
 
 
 class Timed(NamedTuple):
@@ -68,13 +71,20 @@ class Executor:
 
     def _enqueuer(self) -> Enqueue:
         if _launches(self.code.instructions) < _MAX_BATCH:
-            work = next(self._batches(self._queue))
+            work = self._bound(next(self._batches(self._queue)))
             return self._launcher.prepare_standby(work, self._queue) or self._launcher.prepare(work)
         executor = weakref.proxy(self)  # A cycle would keep the buffers until the next collection.
+        prepared: dict[tuple[_Step, ...], Enqueue] = {}
+        room = _MAX_BATCH
 
         def piece_by_piece(queue: cl.CommandQueue) -> None:
+            nonlocal room
             for batch in executor._batches(queue):
-                executor._launcher.prepare(batch)(queue)
+                if not (enqueue := prepared.get(batch)):
+                    enqueue = executor._launcher.prepare(executor._bound(batch))
+                    if (cost := len(batch) + _COST_OF_A_BATCH) <= room:
+                        prepared[batch], room = enqueue, room - cost
+                enqueue(queue)
 
         return piece_by_piece
 
@@ -91,46 +101,50 @@ class Executor:
     def _write(self, blocks: Iterable[Value], arrays: Sequence[NDArray]) -> list[cl.Event]:
         return self._storage.write(zip(map(self._places.__getitem__, blocks), arrays, strict=True))
 
-    def _batches(self, queue: cl.CommandQueue) -> Iterator[list[Bound]]:
+    def _batches(self, queue: cl.CommandQueue) -> Iterator[tuple[_Step, ...]]:
         """The work of a run, step by step. It is cut where the host must ask whether a loop goes on."""
-        batch: list[Bound] = []
-        for each in self._unroll(self.code.instructions, queue, []):
+        batch: list[_Step] = []
+        for each in self._unroll(self.code.instructions, queue, ()):
             if each is not None:
                 batch.append(each)
             if each is None or len(batch) == _MAX_BATCH:
-                yield batch
-                batch = []
+                yield tuple(batch)
+                batch.clear()
                 if each is not None:
                     queue.finish()
-        yield batch
+        yield tuple(batch)
 
     def _unroll(
-        self, instructions: Sequence[Instruction], queue: cl.CommandQueue, steps: list[int]
-    ) -> Iterator[Bound | None]:
-        """`steps` has the step of each enclosing loop. At a None, all so far must be enqueued."""
+        self, instructions: Sequence[Instruction], queue: cl.CommandQueue, steps: tuple[int, ...]
+    ) -> Iterator[_Step | None]:
+        """At a None, all so far must be enqueued. Steps whose arguments lie alike have the same number."""
         for each in instructions:
             if not isinstance(each, Repeat):
-                yield each, [self._locate(ref, steps) for ref in each.refs]
+                yield each, steps
                 continue
-            inner = [*steps, 0]
+            step, inner, until, period = 0, (*steps, 0), each.until, each.periods.get(len(steps), 1)
             yield from self._unroll(each.before, queue, inner)
-            while inner[-1] != each.until:
-                if isinstance(each.until, Ref):
+            while isinstance(until, Ref) or step < until:
+                if isinstance(until, Ref):
                     yield None
-                    if not self._read_flag(each.until, queue, inner):
+                    if not self._read_flag(until, queue, inner):
                         break
                 yield from self._unroll(each.body, queue, inner)
-                inner[-1] += 1
+                step += 1
+                inner = *steps, step % period
             yield from self._unroll(each.after, queue, inner)
 
-    def _read_flag(self, ref: Ref, queue: cl.CommandQueue, steps: list[int]) -> bool:
+    def _read_flag(self, ref: Ref, queue: cl.CommandQueue, steps: Sequence[int]) -> bool:
         flag, (buffer, offset) = np.empty(1, BOOL), self._locate(ref, steps)
         cl.enqueue_copy(queue, flag, buffer, src_offset=offset)
         return bool(flag[0])
 
-    def _locate(self, ref: Ref, steps: list[int]) -> Place:
-        buffer, offset = self._places[ref.block]
-        return buffer, offset + ref.offset(steps) * ref.block.dtype.itemsize
+    def _bound(self, batch: Iterable[_Step]) -> list[Bound]:
+        return [(each, [self._locate(ref, steps) for ref in each.refs]) for each, steps in batch]
+
+    def _locate(self, ref: Ref, steps: Sequence[int]) -> Place:
+        place = self._places[ref.block]
+        return (place[0], place[1] + ref.offset(steps) * ref.block.dtype.itemsize) if ref.walks else place
 
     def time_each_once(self) -> dict[Call, float]:
         """The seconds of one launch of each call, on whatever its buffers hold."""
@@ -149,7 +163,8 @@ class Executor:
             for transfer in self._write(self.code.inputs, inputs):
                 transfer.wait()
             for batch in self._batches(queue):
-                for (each, _), seconds in zip(batch, self._launcher.time(batch, queue), strict=True):
+                durations = self._launcher.time(self._bound(batch), queue)
+                for (each, _), seconds in zip(batch, durations, strict=True):
                     totals[each] += seconds
                     counts[each] += 1
         return {

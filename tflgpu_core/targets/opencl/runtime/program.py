@@ -17,12 +17,15 @@ from tflgpu_core.targets.opencl.codegen.code import Call, Code, Instruction, Rep
 from tflgpu_core.targets.opencl.codegen.generate import generate
 from tflgpu_core.targets.opencl.runtime.binaries import TemplateCache, built
 from tflgpu_core.targets.opencl.runtime.byte_dots import byte_dot_of
+from tflgpu_core.targets.opencl.runtime.direct import DirectLauncher, WorkGroupError, check_work_groups
+from tflgpu_core.targets.opencl.runtime.dispatcher import Dispatcher
 from tflgpu_core.targets.opencl.runtime.executor import Activations, Executor
-from tflgpu_core.targets.opencl.runtime.launchers import DirectLauncher, Dispatcher, Launcher
+from tflgpu_core.targets.opencl.runtime.launcher import Launcher
 from tflgpu_core.targets.opencl.runtime.processor import has_avx512, vnni_form
 from tflgpu_core.targets.opencl.runtime.residents import Residents
 from tflgpu_core.targets.opencl.runtime.storage import Place, Storage
 from tflgpu_kernels.schedules.dispatch import link_dispatched
+from tflgpu_kernels.schedules.families import GENERIC, family_of
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Schedule
 from tflgpu_kernels.schedules.problem import Problem
 from tflgpu_kernels.schedules.render import TEMPLATES, link
@@ -61,6 +64,8 @@ def traits_of(device: cl.Device, schedule: str | None) -> DeviceTraits:
         has_pair_dot=on_x86 and device.native_vector_width_float >= 8,
         byte_dot=vnni_form() if on_x86 else byte_dot_of(device),
         has_avx512=on_x86 and has_avx512(),
+        family=GENERIC if is_cpu else family_of(device.vendor, device.name),
+        has_own_memory=not is_cpu and not device.host_unified_memory,
     )
 
 
@@ -99,13 +104,15 @@ class Linked:
                 return Dispatcher(
                     program, functions, buffers, traits, len(codes) == 1 and not traits.shares_weights
                 )
-            return DirectLauncher(program, own)
+            return DirectLauncher(program, own, traits)
 
         def places(code: Code) -> dict[Value, Place]:
             held = {block: cast(Place, self._constants[block].place) for block in code.constants}
             return held | {block: self.variables[each.name].place for block, each in code.variables.items()}
 
         with device_errors("compiling"), built(storage.queue.context, self.source, cached=cached) as program:
+            if not traits.dispatched:
+                check_work_groups(program, names, storage.queue.device)
             self.variables = residents.variables(each for code in codes for each in code.variables.values())
             self._constants, self.constant_bytes = residents.constants(
                 block for code in codes for block in code.constants
@@ -123,7 +130,10 @@ class Linked:
 
 
 class Program(Linked):
-    """The kernels of some graphs. Without `residents`, it shares nothing with another program."""
+    """The kernels of some graphs. Without `residents`, it shares nothing with another program.
+
+    Those whose work-groups the driver refuses are scheduled anew with smaller ones.
+    """
 
     def __init__(
         self,
@@ -135,10 +145,17 @@ class Program(Linked):
         in_float: frozenset[int] = frozenset(),
         choose: Chooser = Problem.kernel,
     ) -> None:
-        codes = [generate(graph, traits, precision, in_float, choose) for graph in graphs]
         with device_errors("compiling"):
             residents = residents or Residents(device, traits)
-        super().__init__(Assembly.of(codes, traits, residents.storage), residents)
+        limits: dict[str, int] = {}
+        while True:
+            codes = [generate(graph, traits, precision, in_float, choose, limits) for graph in graphs]
+            try:
+                super().__init__(Assembly.of(codes, traits, residents.storage), residents)
+            except WorkGroupError as error:
+                limits |= error.limits
+            else:
+                return
 
     def time_calls(self) -> dict[Call, float]:
         """Estimates the seconds that a run spends in each call, and resets the state.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import cast
@@ -11,6 +12,7 @@ import pyopencl as cl
 
 from tflgpu_core.graph.ir import Value
 from tflgpu_core.limits import ALIGNMENT, MAX_BUFFER
+from tflgpu_core.targets.opencl.codegen.code import block_bytes
 from tflgpu_core.targets.opencl.runtime.memory import Block, Layout, plan_memory
 from tflgpu_core.targets.opencl.runtime.standby import Standby
 from tflgpu_kernels.primitives.formula import NDArray
@@ -20,6 +22,7 @@ Place = tuple[cl.Buffer, int]  # With an offset in bytes.
 Slot = tuple[Place, Value]
 Enqueue = Callable[[cl.CommandQueue], object]
 Run = Callable[[Sequence[NDArray]], list[NDArray]]
+_MAX_PINNED_BYTES = 64 << 20  # For one partition. The system cannot page such memory out.
 
 
 class Storage:
@@ -70,18 +73,62 @@ class Storage:
         sources, targets = [place for place, _ in inputs], [place for place, _ in outputs]
 
         def run(arrays: Sequence[NDArray]) -> list[NDArray]:
-            transfers = self.write(zip(sources, arrays, strict=True))
-            try:
-                enqueue(self.queue)
-            except BaseException:
-                self.queue.finish()
-                raise
             results = [np.empty(block.shape, block.dtype) for _, block in outputs]
-            self.read(zip(targets, results, strict=True))
-            del transfers
+            self._exchange(zip(sources, arrays, strict=True), enqueue, zip(targets, results, strict=True))
             return results
 
         return run
+
+    def _exchange(
+        self,
+        inputs: Iterable[tuple[Place, NDArray]],
+        enqueue: Enqueue,
+        outputs: Iterable[tuple[Place, NDArray]],
+    ) -> None:
+        transfers = self.write(inputs)
+        try:
+            enqueue(self.queue)
+        except BaseException:
+            self.queue.finish()
+            raise
+        self.read(outputs)
+        del transfers
+
+
+class _PinnedStorage(Storage):
+    """A run's arrays pass through page-locked memory, which a card reads and writes without the driver."""
+
+    def runner(self, inputs: Sequence[Slot], outputs: Sequence[Slot], enqueue: Enqueue) -> Run:
+        blocks = [block for _, block in (*inputs, *outputs)]
+        if sum(map(block_bytes, blocks)) > _MAX_PINNED_BYTES:
+            return super().runner(inputs, outputs, enqueue)
+        staged = self._pinned(blocks)
+        sources, targets = staged[: len(inputs)], staged[len(inputs) :]
+        writes, reads = (
+            [(place, array) for (place, _), array in zip(slots, arrays, strict=True)]
+            for slots, arrays in ((inputs, sources), (outputs, targets))
+        )
+
+        def run(arrays: Sequence[NDArray]) -> list[NDArray]:
+            for source, array in zip(sources, arrays, strict=True):
+                source[...] = array.reshape(source.shape)
+            self._exchange(writes, enqueue, reads)
+            return [target.copy() for target in targets]
+
+        return run
+
+    def _pinned(self, blocks: Sequence[Value]) -> list[NDArray]:
+        """Drivers lock the memory of a buffer that they allocate on the host, while it is mapped."""
+        sizes = [block_bytes(block) + -block_bytes(block) % ALIGNMENT for block in blocks]
+        *starts, size = itertools.accumulate(sizes, initial=0)
+        buffer = cl.Buffer(self.queue.context, cl.mem_flags.ALLOC_HOST_PTR, size or ALIGNMENT)
+        both_ways = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+        memory = cl.enqueue_map_buffer(self.queue, buffer, both_ways, 0, (buffer.size,), np.dtype(np.uint8))[
+            0
+        ]
+        return [
+            np.ndarray(each.shape, each.dtype, memory, at) for each, at in zip(blocks, starts, strict=True)
+        ]
 
 
 class _HostStorage(Storage):
@@ -125,7 +172,8 @@ def host_buffer(context: cl.Context, size: int) -> cl.Buffer:
 
 
 def open_storage(context: cl.Context, traits: DeviceTraits, share: bool = True) -> Storage:
-    return (_HostStorage if traits.dispatched else Storage)(cl.CommandQueue(context), share)
+    kind = _HostStorage if traits.dispatched else _PinnedStorage if traits.has_own_memory else Storage
+    return kind(cl.CommandQueue(context), share)
 
 
 def _finish(enqueue: Enqueue, queue: cl.CommandQueue) -> None:
