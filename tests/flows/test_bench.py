@@ -113,3 +113,22 @@ def test_the_accelerator_alone_is_timed_only_where_it_runs_ops(bench, tmp_path, 
     assert report["accelerator"]["software"] == (adapter.kind == "cpu") and "ours" not in taken
     assert taken["xnnpack"]["ours_over"] == taken["accelerator"]["median_ms"] / taken["xnnpack"]["median_ms"]
     assert refused["accelerator"]["status"] == "cpu_only" and "median_ms" not in refused["accelerator"]
+
+
+RESTORES = """
+import sys
+if "tflgpu_core.workers._child" in sys.orig_argv:
+    from tflgpu_core.targets.opencl.target import OpenCl
+    restore = OpenCl.restore
+    OpenCl.restore = lambda *given: open("{log}", "a").write("restored ") and restore(*given)
+"""
+
+
+def test_the_warm_load_comes_from_the_cache_of_models(tmp_path, small_model, device):
+    (model := tmp_path / "small.tflite").write_bytes(small_model)
+    (tmp_path / "sitecustomize.py").write_text(RESTORES.format(log=tmp_path / "log"))
+    extra = {"PYTHONPATH": str(tmp_path), "TFLGPU_MODEL_CACHE_MIB": "64"}
+    done = tflgpu(
+        "bench", model, "--cold", "--seconds", 0.01, "--device", device.index, home=tmp_path, **extra
+    )
+    assert (done.returncode, (tmp_path / "log").read_text()) == (0, "restored ")

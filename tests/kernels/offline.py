@@ -75,7 +75,9 @@ def ocloc(*arguments, folder):
 
 def for_intel(path, chip):
     text = ocloc("compile", "-file", path, "-device", chip, "-options", _EXACT, folder=path.parent)
-    spills = dict(re.findall(r"kernel (\w+) +compiled SIMD\d+ allocated \d+ regs and spilled around (\d+)", text))
+    spills = dict(
+        re.findall(r"kernel (\w+) +compiled SIMD\d+ allocated \d+ regs and spilled around (\d+)", text)
+    )
     names = re.findall(r"^ENTRY\(.*\nvoid (\w+)", path.read_text(), re.M)
     return {name: Usage(0, 32 * int(spills.get(name, 0))) for name in names}
 

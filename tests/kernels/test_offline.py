@@ -77,7 +77,10 @@ def large_kernels(traits):
         *products,
         *(replace(each, zero_points=(3, 5)) for each in (products[0], *products[4:7])),
         *(PackedMatMul(1, rows, 1024, 4096, 4, 32, has_zero_points=False) for rows in (1, 8, 1024)),
-        *(Depthwise(image, window(*sizes)) for sizes in ((3,), (3, 2), (3, 1, 4), (5,), (5, 2), (7,), (9,), (13,))),
+        *(
+            Depthwise(image, window(*sizes))
+            for sizes in ((3,), (3, 2), (3, 1, 4), (5,), (5, 2), (7,), (9,), (13,))
+        ),
         Depthwise(image, window(5), zero_points=(3, 5)),
         Pool(image, window(7), "max"),
     ]
@@ -93,16 +96,25 @@ def test_no_kernel_of_the_starter_zoo_spills(gpu):
     assert spills(gpu, [kernel for path in models for kernel in offline.kernels_of(path, gpu.traits)]) == {}
 
 
-def test_no_large_kernel_spills_or_leaves_room_for_only_one_wave(gpu):
+def test_no_large_kernel_spills_or_crowds_out_other_waves(gpu):
     built = gpu.compile(large_kernels(gpu.traits))
-    # AMD's SIMD has 256 registers for each lane, and NVIDIA's core fits two groups of 256 at 128 each.
-    assert {name: usage for name, (_, usage) in built.items() if usage.spilled or usage.registers > 128} == {}
+    for name, (kernel, usage) in built.items():
+        # An AMD SIMD has 256 registers for each lane. An NVIDIA core has 65,536, for at least 12 warps.
+        most = 168 if gpu.traits.family.name == "nvidia" and kernel.local_size[0] <= 128 else 128
+        assert usage.registers <= most and not usage.spilled, (name, usage)
     assert any("x_tile" in kernel.source for kernel, _ in built.values())
 
 
 def test_every_template_builds(gpu):
     graphs = sampler.sample_graph(inner=True)[0], sampler.integer_graph()[0]
-    assert len(gpu.compile([call.kernel for graph in graphs for call in generate(graph, gpu.traits, "fp16").calls])) > 50
+    assert (
+        len(
+            gpu.compile(
+                [call.kernel for graph in graphs for call in generate(graph, gpu.traits, "fp16").calls]
+            )
+        )
+        > 50
+    )
 
 
 def test_a_planted_spill_is_seen(gpu):

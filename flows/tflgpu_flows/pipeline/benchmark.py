@@ -33,8 +33,8 @@ class Contender(Generic[Kind]):
     def __init__(self, stack: ExitStack, stages: Kind, cache: Path | None, sha256: str | None = None) -> None:
         more_seconds = stages.job.options.benchmark_seconds
         self.worker = stack.enter_context(start_worker(stages, cache, more_seconds))
-        self.parsed = self.worker.call(Stages.parse, sha256)
-        self.delegation = self.worker.call(Stages.load)
+        self.parsed = self.worker.call(type(stages).parse, sha256)
+        self.delegation = self.worker.call(type(stages).load)
         self.load = self.worker.call(Stages.warm_up)
 
 

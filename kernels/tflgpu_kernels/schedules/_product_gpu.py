@@ -17,7 +17,7 @@ from tflgpu_kernels.schedules.render import Launch, render
 
 _ITEMS_PER_CORE = 256  # Fewer cannot hide the latency of memory.
 _MIN_TILED_DEPTH = 64
-_MIN_FILLED = 0.7  # The share of the tiles' outputs that lie inside the result.
+_MIN_FILLED = 0.7  # The share of the chip that tiles must fill, and of the tiles that the result must.
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,10 @@ class Tiled:
         return 2 * 4 * self.step * (self.pixels + 4 + self.filters)
 
 
-# Those that load the least for each product come first.
+# Those with the most sums for each load come first. 8×8 sums take about 130 registers, and an NVIDIA core
+# has room for three such work-groups of 128, but for only one of 256.
 _TILINGS = (
+    Tiled(128, 64, 8, 8, 8),
     Tiled(128, 128, 8, 8, 8),
     Tiled(128, 64, 16, 8, 4),
     Tiled(64, 64, 16, 4, 4),
@@ -85,7 +87,8 @@ def _pays(product: Product, tiling: Tiled, traits: DeviceTraits) -> bool:
     groups = product.weight_sets * product.groups * across * down
     return (
         traits.family.has_fast_local_memory
-        and groups * tiling.work_group >= min(_ITEMS_PER_CORE, traits.max_work_group) * traits.cores
+        and groups * tiling.work_group
+        > _MIN_FILLED * min(_ITEMS_PER_CORE, traits.max_work_group) * traits.cores
         and product.pixels * product.filters > _MIN_FILLED * across * down * tiling.pixels * tiling.filters
         and product.depth >= _MIN_TILED_DEPTH
     )
