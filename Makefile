@@ -5,10 +5,13 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TFLITE_VENV ?= $(VENV)/tflite-runtime
 INTEL ?= $(abspath $(VENV))/intel-opencl
+POCL ?= $(abspath $(VENV))/pocl
+CONDA ?= micromamba
+COMPILERS := $(VENV)/compilers
 EXTRAS ?= dev,dask,s3
 DRIVER := apt-get update && apt-get install -y pocl-opencl-icd
 
-.PHONY: run test test-slow test-tflite-runtime test-intel lint device adapter
+.PHONY: run test test-slow test-tflite-runtime test-intel test-pocl compilers lint device adapter
 
 # Converts one model, since proving the whole zoo takes minutes: ARGS=--convert does that.
 run: device adapter
@@ -38,6 +41,27 @@ $(INTEL)/icd/intel.icd: | $(INSTALLED)
 	  'intel-opencl-rt==2026.2.*' 'intel-cmplr-lib-rt==2026.2.*'
 	mkdir -p $(@D)
 	echo $(INTEL)/lib/libintelocl.so >$@
+
+# conda-forge's PoCL is new enough to record commands.
+test-pocl: $(POCL)/etc/OpenCL/vendors/pocl.icd
+	OCL_ICD_VENDORS=$(<D) TFLGPU_TEST_DEVICE=cpu- TFLGPU_TEST_RECORDING=1 \
+	  $(BIN)/pytest tests/core/test_launching.py tests/ops/test_control_flow.py -k 'launching or gpu-fp32' $(ARGS)
+
+$(POCL)/etc/OpenCL/vendors/pocl.icd: | $(INSTALLED)
+	$(CONDA) create --quiet --yes --prefix $(POCL) --override-channels --channel conda-forge 'pocl-cpu=7.*'
+
+# What tests/kernels/test_offline.py needs, on Debian 12: GPU compilers, and the starter zoo to give them.
+compilers: $(COMPILERS)/ready
+
+$(COMPILERS)/ready: | $(INSTALLED)
+	if [ "$$(id -u)" = 0 ]; then as_root=; else as_root='sudo -n'; fi; \
+	  $$as_root env DEBIAN_FRONTEND=noninteractive sh -c 'apt-get update -qq && apt-get install -y -qq \
+	  --no-install-recommends clang-15 libclc-15 rocm-device-libs libigc1 libigdfcl1 libigdgmm12'
+	mkdir -p $(@D)/starter
+	cd $(@D) && apt-get download -qq intel-opencl-icd && dpkg -x *.deb . && rm *.deb
+	$(BIN)/python -c 'import shutil; from tflgpu_flows.zoo.load import open_zoo; \
+	  [shutil.copy(each.path, f"$(@D)/starter/{each.name}.tflite") for each in open_zoo([]).entries]'
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

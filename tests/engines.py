@@ -12,9 +12,11 @@ from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.planning.transform import transform
 from tflgpu_core.targets.base import Delegation, Target
 from tflgpu_core.targets.opencl import executable
+from tflgpu_core.targets.opencl.runtime import direct
 from tflgpu_core.targets.opencl.runtime.program import traits_of
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.tflite.reader import read_model
+from tflgpu_kernels.schedules.families import FAMILIES
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,12 @@ class Engine:
     schedule: str | None = None  # None is the NumPy evaluator.
     precision: str = "fp32"
     lanes: int | None = None  # The CPU's vector width, if not its own. Any CPU runs any width.
+    family: str | None = None  # To schedule as for one core of such a GPU.
+    limit: int = 0  # With a family: the work-items to which the driver limits every kernel.
 
     def __str__(self):
+        if self.family:
+            return f"{self.family}-{self.limit}"
         return f"{self.schedule}-{self.precision}" if self.schedule else "host"
 
     def load(self, transformed, device):
@@ -32,15 +38,25 @@ class Engine:
 
         def describe(*arguments):
             target = traits_of(*arguments)
+            if family := FAMILIES.get(self.family):
+                on_card = family.has_fast_local_memory
+                return replace(target, family=family, compute_units=1, has_own_memory=on_card)
             return replace(target, vector_width=self.lanes or target.vector_width)
 
-        with mock.patch.object(executable, "traits_of", describe):
+        limit = (lambda *_: self.limit) if self.limit else direct.work_group_limit
+        with (
+            mock.patch.object(executable, "traits_of", describe),
+            mock.patch.object(direct, "work_group_limit", limit),
+        ):
             return OpenCl(device, BuildOptions(self.precision, self.schedule)).build(transformed)
 
 
 HOST = Engine()
 FP32 = [Engine("cpu"), Engine("gpu")]
 FP16 = [Engine("cpu", "fp16", lanes=16), Engine("gpu", "fp16")]
+AS_FAMILIES = [
+    Engine("gpu", family=name, limit=limit) for limit in (32, 64) for name in FAMILIES if name != "generic"
+]
 
 
 def transform_wholly(content, disabled_passes=()):

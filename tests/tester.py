@@ -5,17 +5,20 @@
 
 Every table runs on the device in both schedules and both precisions, many cases to a build. `make test` runs
 the fp32 half of a `table_test` and the NumPy evaluator for a `host_test`; the rest is the slow device tier.
+That also runs each case as for a family of GPUs with small work-groups; TFLGPU_TEST_FAMILIES=all takes all.
 A case whose ops are all exact must equal the `xnnpack` kernel set, if that runs it.
 """
 
 import functools
+import os
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from engines import FP16, FP32, HOST, stored_inside, to_half, transform_wholly
+from engines import AS_FAMILIES, FP16, FP32, HOST, Engine, stored_inside, to_half, transform_wholly
 from models import ModelBuilder
 from tflgpu_core.errors import InterpreterError
 from tflgpu_core.planning.plan import make_plan
@@ -26,6 +29,7 @@ from tflgpu_core.validation.exactness import is_exact, is_imitated_here
 
 SEED = 0
 CASES_PER_BUILD = 96
+CASES_PER_FAMILY = 16
 STEPS_AFTER_RESET = 2
 # Of the largest value. Each weight and each result is rounded by up to 5e-4, and a case has a few in a row.
 HALF_TOLERANCE = 4e-3
@@ -128,6 +132,20 @@ def _is_exact(model):
     return is_imitated_here() and bool(plan.scope.exact) and all(is_exact(plan, op) for op in plan.device_ops)
 
 
+def _batches(names, size):
+    return [tuple(names[first : first + size]) for first in range(0, len(names), size)]
+
+
+def _as_families(names):
+    """The families take turns at the cases, since each at all of them takes an hour."""
+    if os.environ.get("TFLGPU_TEST_FAMILIES") == "all":
+        return dict.fromkeys(AS_FAMILIES, _batches(names, CASES_PER_BUILD))
+    turns = {}
+    for turn, batch in enumerate(_batches(names, CASES_PER_FAMILY), zlib.crc32(repr(names[:1]).encode())):
+        turns.setdefault(AS_FAMILIES[turn % len(AS_FAMILIES)], []).append(batch)
+    return turns
+
+
 def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
     """Runs the cases on the `quick` engines, and on the other `slow` ones in the slow tier.
 
@@ -158,13 +176,22 @@ def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
         runs += (iter(model.run(arrays)) for arrays in inputs[:again])
         return {name: [[next(run) for _ in outputs[name]] for run in runs] for name in batch}
 
-    marked = [pytest.param(engine, marks=pytest.mark.slow) for engine in slow if engine not in quick]
+    batches = {
+        engine: _batches(names, 1 if engine == HOST else CASES_PER_BUILD) for engine in (*quick, *slow)
+    }
+    if Engine("gpu") in slow:
+        batches |= _as_families(names)
+    rows = [
+        pytest.param(
+            name, batch, engine, id=f"{engine}-{name}", marks=[pytest.mark.slow] * (engine not in quick)
+        )
+        for engine in batches
+        for batch in batches[engine]
+        for name in batch
+    ]
 
-    @pytest.mark.parametrize("name", cases)
-    @pytest.mark.parametrize("engine", [*quick, *marked], ids=str)
-    def test(name, engine, device):
-        first = names.index(name) // CASES_PER_BUILD * CASES_PER_BUILD
-        batch = (name,) if engine == HOST else tuple(names[first : first + CASES_PER_BUILD])
+    @pytest.mark.parametrize(("name", "batch", "engine"), rows)
+    def test(name, batch, engine, device):
         wanted = example(name, engine.precision)
         tolerance = max(cases[name].tolerance, HALF_TOLERANCE * (engine.precision == "fp16"))
         runs = zip(

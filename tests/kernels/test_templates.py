@@ -1,3 +1,4 @@
+import re
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,7 @@ from tflgpu_core.targets.opencl.runtime.byte_dots import computes
 from tflgpu_core.targets.opencl.runtime.devices import open_device
 from tflgpu_core.targets.opencl.runtime.program import Program, traits_of
 from tflgpu_kernels.schedules import render
+from tflgpu_kernels.schedules.families import FAMILIES
 
 
 @pytest.mark.parametrize("target", sampler.TARGETS)
@@ -16,6 +18,13 @@ def test_every_template_computes_its_primitive(target, device):
     source = sampler.check(open_device(device), target)
     assert ("x_tile" in source) == (target in ("small gpu", "narrow gpu"))
     assert ("chain_" in source) == ("gpu" not in target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "limit"), [("amd", 32), ("mali", 64), ("powervr", 32)])
+def test_every_template_suits_the_other_families(family, limit, device):
+    source = sampler.check(open_device(device), "small gpu", family=FAMILIES[family], max_work_group=limit)
+    assert max(map(int, re.findall(r"ENTRY\((\d+)", source))) == limit
 
 
 @pytest.mark.parametrize(
