@@ -152,7 +152,7 @@ def main() -> None:
     ):
         for name, graph in graphs(arguments.models):
             (executor,) = Program([graph], opened, traits_of(opened, "gpu"), "fp32").executors
-            run = partial(executor.run, [np.zeros(each.shape, each.dtype) for each in graph.inputs])
+            run = partial(executor.run, [np.zeros(each.shape, each.dtype) for each in executor.code.inputs])
             run()
             launches, seconds = sorted(own_seconds(run) for _ in range(_ROUNDS))[_ROUNDS // 2]
             print(f"| {name} | {launches:,} | {(seconds / launches + wrapping) * 1e6:.1f} |", flush=True)

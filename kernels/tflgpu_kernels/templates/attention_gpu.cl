@@ -47,6 +47,7 @@
 {{ fetch("k", starts[1], strides[1], deep) }}    barrier(CLK_LOCAL_MEM_FENCE);
     float scores[{{ tile.queries }}][{{ tile.keys }}];
     {{ each_query }} {{ each_key }} scores[i][j] = 0;
+    #pragma unroll 2
     for (int d = 0; d < {{ deep }}; ++d) {
       {{ each_query }} {{ each_key }} {
         const {{ vector }} left = tile_q[top + i][d], right = block[x + j * {{ tile.across }}][d];
@@ -72,6 +73,7 @@
 {{ fetch("v", starts[2], strides[2], wide) }}    {{ each_query }} {
       const int query = MIN(first_query + top + i, {{ queries - 1 }}), row = {{ row_of_query }};
       float peak = peaks[i];
+      #pragma unroll 4
       for (int other = 0; other < {{ tile.across }}; ++other) peak = MAX(parts[top + i][other], peak);
       const float fade = EXP(peaks[i] - peak);
       peaks[i] = peak;
@@ -86,6 +88,7 @@
       }
     }
     barrier(CLK_LOCAL_MEM_FENCE);
+    #pragma unroll 4
     for (int key = 0; key < {{ tile.block }}; ++key) {
       {{ each_vector }} {
         const {{ vector }} value = block[key][MIN(x + j * {{ tile.across }}, {{ wide - 1 }})];
