@@ -5,7 +5,7 @@
 
 Every table runs on the device in both schedules and both precisions, many cases to a build. `make test` runs
 the fp32 half of a `table_test` and the NumPy evaluator for a `host_test`; the rest is the slow device tier.
-That also runs each case as for a family of GPUs with small work-groups; TFLGPU_TEST_FAMILIES=all takes all.
+There the gpu schedule's fp32 is that of a family of GPUs with small work-groups, unless a device is chosen.
 A case whose ops are all exact must equal the `xnnpack` kernel set, if that runs it.
 """
 
@@ -29,7 +29,7 @@ from tflgpu_core.validation.exactness import is_exact, is_imitated_here
 
 SEED = 0
 CASES_PER_BUILD = 96
-CASES_PER_FAMILY = 16
+CASES_PER_FAMILY = 32
 STEPS_AFTER_RESET = 2
 # Of the largest value. Each weight and each result is rounded by up to 5e-4, and a case has a few in a row.
 HALF_TOLERANCE = 4e-3
@@ -179,7 +179,8 @@ def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
     batches = {
         engine: _batches(names, 1 if engine == HOST else CASES_PER_BUILD) for engine in (*quick, *slow)
     }
-    if Engine("gpu") in slow:
+    if Engine("gpu") in slow and not os.environ.get("TFLGPU_TEST_DEVICE"):  # A chosen device is itself.
+        batches = {each: batches[each] for each in batches if each != Engine("gpu") or each in quick}
         batches |= _as_families(names)
     rows = [
         pytest.param(
