@@ -83,6 +83,23 @@ def test_a_loop_in_one_kernel_is_cut_into_launches(
     assert driver_calls.count("loop") == 2 * launches
 
 
+@pytest.mark.parametrize("cut", ["steps", "slices"])
+def test_each_part_of_a_cut_launch_is_submitted_alone(m, device, monkeypatch, driver_calls, cut):
+    """A watchdog times a submission, however many launches it holds."""
+    if cut == "steps":
+        monkeypatch.setattr("tflgpu_core.targets.opencl.codegen._one_kernel.steps_per_launch", lambda *_: 3)
+        content, kind = m.build(*keras_lstm(m, 14)), "loop"
+    else:
+        monkeypatch.setattr(direct, "_MAX_FLOPS_PER_CORE", 1)
+        content, kind = m.build(m.op("NEG", m.input((5, 512)))), "map"
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", naming(driver_calls, cl.enqueue_nd_range_kernel))
+    load(content, device, compute_units=1)()
+    calls = [name for name in driver_calls if name != "enqueue_nd_range_kernel"]
+    following = [after for name, after in zip(calls, [*calls[1:], None], strict=True) if name == kind]
+    assert len(following) >= 5
+    assert set(following) == {"flush"}
+
+
 def naming(calls, launch):
     return lambda queue, kernel, *rest: (
         calls.append(kernel.function_name.split("_")[0]) or launch(queue, kernel, *rest)

@@ -59,9 +59,8 @@ def in_one_kernel(
     schedule = partial(schedule_loop, [ref.block.dtype for ref in refs], before, body, after, loop.until)
     sources = frozenset[int]().union(*(call.sources for call in calls))
     mean_flops, mean_moved = (loop.until * each // launches for each in (flops, moved))
-    return Repeat(
-        [], [Call(fit(schedule, traits, limits), refs, sources, mean_flops, mean_moved)], [], launches
-    )
+    call = Call(fit(schedule, traits, limits), refs, sources, mean_flops, mean_moved, is_long=launches > 1)
+    return Repeat([], [call], [], launches)
 
 
 def _ranges(steps: int, most: int) -> Value:

@@ -34,6 +34,7 @@ class Call:
     sources: frozenset[int]
     flops: int
     bytes_moved: int  # Each operand read once, and the result written once.
+    is_long: bool = False  # Whether each launch does as much as a driver's watchdog can be trusted to allow.
 
 
 @dataclass(frozen=True, eq=False)

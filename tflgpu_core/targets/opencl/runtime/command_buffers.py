@@ -42,6 +42,7 @@ class Launch(NamedTuple):
     global_size: Shape
     local_size: Shape
     offset: Shape | None
+    is_long: bool = False
 
     def bound(self) -> cl.Kernel:
         set_scalars(self.kernel, self.arguments)

@@ -108,11 +108,15 @@ class DirectLauncher:
         return self._traits.family.flush_period or _MAX_LAUNCHES_AT_ONCE
 
     def _cut(self, launches: Sequence[Launch]) -> Iterator[Sequence[Launch]]:
-        for first in range(0, len(launches), _MAX_LAUNCHES_AT_ONCE):
-            yield launches[first : first + _MAX_LAUNCHES_AT_ONCE]
+        """A watchdog times all that is submitted together, so a flush follows each long launch."""
+        first = 0
+        for stop, each in enumerate(launches, 1):
+            if each.is_long or stop in (first + _MAX_LAUNCHES_AT_ONCE, len(launches)):
+                yield launches[first:stop]
+                first = stop
 
     def _sequence(self, launches: Sequence[Launch]) -> Enqueue:
-        period, flushes_last = self._period, bool(self._traits.family.flush_period)
+        period, flushes_last = self._period, bool(self._traits.family.flush_period) or launches[-1].is_long
         batches = [launches[first : first + period] for first in range(0, len(launches), period)]
         recording = functools.cache(lambda queue: len(launches) >= _MIN_RECORDED and record(launches, queue))
 
@@ -122,7 +126,7 @@ class DirectLauncher:
                 return
             launch = cl.enqueue_nd_range_kernel
             for batch in batches:
-                for kernel, offsets, global_size, local_size, first in batch:
+                for kernel, offsets, global_size, local_size, first, _ in batch:
                     if offsets:
                         set_scalars(kernel, offsets)
                     launch(queue, kernel, global_size, local_size, first)
@@ -137,7 +141,7 @@ class DirectLauncher:
         offsets: tuple[int | bytes, ...] = ()
         for position, item_size in moving:
             offsets += 2 * position + 1, _pack_int(places[position][1] // item_size)
-        return [Launch(kernel, offsets, *ranges) for ranges in slices]
+        return [Launch(kernel, offsets, *ranges, call.is_long or len(slices) > 1) for ranges in slices]
 
     def _bind(self, call: Call, places: Sequence[Place]) -> _Prepared:
         kernel = cl.Kernel(self._program, self._names[call])
@@ -161,7 +165,14 @@ def _slices(call: Call, traits: DeviceTraits) -> list[tuple[Shape, Shape, Shape 
 
 
 def _events(launches: Sequence[Launch], queue: cl.CommandQueue) -> list[cl.Event]:
-    return [cl.enqueue_nd_range_kernel(queue, each.bound(), *each[2:]) for each in launches]
+    events = []
+    for each in launches:
+        events.append(
+            cl.enqueue_nd_range_kernel(queue, each.bound(), each.global_size, each.local_size, each.offset)
+        )
+        if each.is_long:
+            queue.flush()
+    return events
 
 
 def _move(move: Call | Move, places: Sequence[Place]) -> Callable[[cl.CommandQueue], cl.Event]:
