@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,15 +18,20 @@ from engines import transform_wholly
 from loops import keras_lstm
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.interpret import interpret
+from tflgpu_core.options import BuildOptions
 from tflgpu_core.passes.pipeline import run_passes
 from tflgpu_core.targets.opencl.runtime import direct
 from tflgpu_core.targets.opencl.runtime.binaries import build_options
 from tflgpu_core.targets.opencl.runtime.devices import open_device
 from tflgpu_core.targets.opencl.runtime.program import Program, traits_of
-from tflgpu_kernels.primitives.formula import FLOAT32
+from tflgpu_core.targets.opencl.target import OpenCl
+from tflgpu_core.targets.opencl.tuning.tuner import Tuner
+from tflgpu_kernels.primitives.formula import FLOAT16, FLOAT32
 from tflgpu_kernels.primitives.kinds import MatMul, Softmax
 from tflgpu_kernels.schedules.kernel import Operand
+from tflgpu_kernels.schedules.limits import fit
 from tflgpu_kernels.schedules.problem import Problem
+from tflgpu_kernels.schedules.render import link
 
 
 def gpu(vendor, name, units, unified=False):
@@ -174,3 +180,48 @@ def test_a_launch_of_much_work_is_cut_into_slices(device, monkeypatch):
     for found, expected in zip(program.executors[0].run(inputs), interpret(graph, inputs), strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
     assert len(offsets) == sum(call.kernel.global_size[0] // 16 for call in program.executors[0].code.calls)
+
+
+def test_a_refusal_at_the_launch_leaves_the_weights_counted(device, rng, monkeypatch):
+    graph, opened, warm_up = demanding_graph(rng), open_device(device), direct.DirectLauncher.warm_up
+
+    def refusing(launcher, work, queue):
+        if limits := {call.kernel.source: 128 for call, _ in work if call.kernel.local_size[0] > 128}:
+            raise direct.WorkGroupError(limits)
+        warm_up(launcher, work, queue)
+
+    monkeypatch.setattr(direct.DirectLauncher, "warm_up", refusing)
+    assert Program([graph], opened, sampler.describe(opened, "small gpu"), "fp32").constant_bytes >= 4 * 64**2
+
+
+def test_a_cached_model_that_the_driver_now_refuses_is_generated_anew(m, device, monkeypatch):
+    x, target = np.arange(8, dtype=FLOAT32), OpenCl(device, BuildOptions(schedule="gpu"))
+    transformed = transform_wholly(m.build(m.op("NEG", m.input(x.shape))))
+    generated = target.build(transformed).generated
+    assert target.restore(generated)
+    monkeypatch.setattr(direct, "work_group_limit", lambda *_: 32)
+    assert target.restore(generated) is None
+    np.testing.assert_array_equal(target.build(transformed).run([x])[0], -x)
+
+
+def test_a_tuner_s_winner_that_is_refused_gives_way_to_the_default(device, tmp_path):
+    op, traits = MatMul(1, 128, 32, 128), traits_of(GPUS["nvidia"], None)
+    problem = Problem(op, tuple(Operand(FLOAT32, size) for size in op.operand_sizes), FLOAT32, traits)
+    tuner = Tuner(open_device(device), tmp_path)
+    default = tuner._choose(problem)
+    (search,) = tuner._searches.values()
+    search.best = max(each for each in range(default.choices) if problem.kernel(each).local_size == (256,))
+    limits = {tuner._choose(problem).source: 128}
+    found = fit(lambda traits: tuner._choose(replace(problem, traits=traits)), traits, limits)
+    assert found.source == default.source
+
+
+@pytest.mark.skipif(not shutil.which("clang-15"), reason="clang-15 is not installed")
+def test_a_ragged_tile_of_halves_compiles_for_a_cpu_that_computes_in_half():
+    op, traits = MatMul(1, 1024, 64, 1001), replace(traits_of(GPUS["generic"], None), is_cpu=True)
+    kernel = Problem(op, tuple(Operand(FLOAT16, size) for size in op.operand_sizes), FLOAT16, traits).kernel()
+    assert kernel.computes_in_half
+    assert "x_tile" in kernel.source
+    command = ["clang-15", "-x", "cl", "-target", "spir64", "-fsyntax-only", "-"]
+    result = subprocess.run(command, input=link([kernel], traits)[0], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

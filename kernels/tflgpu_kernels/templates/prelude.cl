@@ -29,6 +29,9 @@
 #define UNALIGNED_ALL(T) UNALIGNED(T, 2) UNALIGNED(T, 4) UNALIGNED(T, 8) UNALIGNED(T, 16)
 UNALIGNED_ALL(float) UNALIGNED_ALL(long) UNALIGNED_ALL(int) UNALIGNED_ALL(uint)
 UNALIGNED_ALL(short) UNALIGNED_ALL(ushort) UNALIGNED_ALL(char) UNALIGNED_ALL(uchar)
+{% if in_half %}
+UNALIGNED(half, 4)
+{% endif %}
 #define LOAD(T, N, p) (*(__global const unaligned_##T##N *)(p))
 #define STORE(T, N, p, v) (*(__global unaligned_##T##N *)(p) = (v))
 #define STORE_PRIVATE(T, N, p, v) (*(unaligned_##T##N *)(p) = (v))

@@ -23,6 +23,7 @@ from tflgpu_core.targets.opencl.precision import ops_in_float
 from tflgpu_core.targets.opencl.runtime.binaries import identify
 from tflgpu_core.targets.opencl.runtime.cache import default_tuning_folder
 from tflgpu_core.targets.opencl.runtime.devices import Device, open_device
+from tflgpu_core.targets.opencl.runtime.direct import WorkGroupError
 from tflgpu_core.targets.opencl.runtime.executor import Executor
 from tflgpu_core.targets.opencl.runtime.forks import claim_driver
 from tflgpu_core.targets.opencl.runtime.program import (
@@ -79,7 +80,10 @@ def restore(generated: Generated, device: Device, options: BuildOptions) -> Exec
     if (identify(opened), now) != (generated.device, traits):
         return None
     sharing = Sharing(opened, traits)
-    return Executable(generated, Linked(generated.assembly, sharing.residents), sharing)
+    try:
+        return Executable(generated, Linked(generated.assembly, sharing.residents), sharing)
+    except WorkGroupError:  # A driver can change and keep its version.
+        return None
 
 
 class _Step(NamedTuple):

@@ -154,6 +154,7 @@ class Program(Linked):
                 super().__init__(Assembly.of(codes, traits, residents.storage), residents)
             except WorkGroupError as error:
                 limits |= error.limits
+                self._constants = {}  # The next attempt stores and counts those that it needs.
             else:
                 return
 

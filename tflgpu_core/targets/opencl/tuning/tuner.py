@@ -77,8 +77,10 @@ class Tuner:
         key = self._key(default)
         if key not in self._searches:
             self._searches[key] = self._recall(key, problem, default.choices)
-        best = self._searches[key].best
-        return problem.kernel(best) if best else default
+        search = self._searches[key]
+        # Once the driver has refused the winner, the problem has smaller work-groups, and other candidates.
+        is_same = search.problem.traits == problem.traits
+        return problem.kernel(search.best) if search.best and is_same else default
 
     def _advance(self, key: str, deadline: float) -> None:
         search = self._searches[key]
