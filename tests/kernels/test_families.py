@@ -16,11 +16,13 @@ import sampler
 
 from engines import transform_wholly
 from loops import keras_lstm
+from tflgpu_core.errors import DeviceError
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.graph.interpret import interpret
 from tflgpu_core.options import BuildOptions
 from tflgpu_core.passes.pipeline import run_passes
 from tflgpu_core.targets.opencl.runtime import direct
+from tflgpu_core.targets.opencl.runtime import program as program_module
 from tflgpu_core.targets.opencl.runtime.binaries import build_options
 from tflgpu_core.targets.opencl.runtime.devices import open_device
 from tflgpu_core.targets.opencl.runtime.program import Program, traits_of
@@ -117,10 +119,10 @@ def demanding_graph(rng):
     return run_passes(b.graph([x], outputs))[0]
 
 
-def work_groups(graph, device, rng):
+def work_groups(graph, device, rng, **changes):
     """By the kind of kernel, once the results have been checked."""
     opened = open_device(device)
-    program = Program([graph], opened, sampler.describe(opened, "small gpu"), "fp32")
+    program = Program([graph], opened, sampler.describe(opened, "small gpu", **changes), "fp32")
     inputs = [rng.uniform(-1, 1, each.shape).astype(each.dtype) for each in graph.inputs]
     for found, expected in zip(program.executors[0].run(inputs), interpret(graph, inputs), strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
@@ -134,6 +136,20 @@ def test_only_the_kernels_that_the_driver_refuses_get_smaller(device, rng, monke
     monkeypatch.setattr(direct, "work_group_limit", limit)
     sizes = work_groups(demanding_graph(rng), device, rng)
     assert sizes == {"matmul": 64, "softmax": 32, "reduce": 256, "map": 128}
+
+
+def test_a_build_that_fails_as_a_whole_is_tried_once_more_with_small_work_groups(device, rng, monkeypatch):
+    built, limit = program_module.built, 64
+
+    def fussy(context, source, **options):
+        is_over = max(map(int, re.findall(r"ENTRY\((\d+)", source))) > limit
+        return built(context, source + "\n#error Out of registers" * is_over, **options)
+
+    monkeypatch.setattr(program_module, "built", fussy)
+    assert set(work_groups(demanding_graph(rng), device, rng, is_cpu=False).values()) == {64}
+    limit = 0
+    with pytest.raises(DeviceError, match="Out of registers"):
+        work_groups(demanding_graph(rng), device, rng, is_cpu=False)
 
 
 def test_a_loop_s_kernel_gets_smaller_too(m, device, rng, monkeypatch):

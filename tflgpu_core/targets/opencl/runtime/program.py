@@ -27,10 +27,12 @@ from tflgpu_core.targets.opencl.runtime.storage import Place, Storage
 from tflgpu_kernels.schedules.dispatch import link_dispatched
 from tflgpu_kernels.schedules.families import GENERIC, family_of
 from tflgpu_kernels.schedules.kernel import DeviceTraits, Schedule
+from tflgpu_kernels.schedules.limits import WorkGroupLimits
 from tflgpu_kernels.schedules.problem import Problem
 from tflgpu_kernels.schedules.render import TEMPLATES, link
 
 TEMPLATES.bytecode_cache = TemplateCache()
+_SAFE_WORK_GROUP = 64
 
 
 @contextlib.contextmanager
@@ -152,8 +154,10 @@ class Program(Linked):
             codes = [generate(graph, traits, precision, in_float, choose, limits) for graph in graphs]
             try:
                 super().__init__(Assembly.of(codes, traits, residents.storage), residents)
-            except WorkGroupError as error:
-                limits |= error.limits
+            except DeviceError as error:
+                if not (refused := _refused(error, codes, traits)):
+                    raise
+                limits |= refused
                 self._constants = {}  # The next attempt stores and counts those that it needs.
             else:
                 return
@@ -170,6 +174,16 @@ class Program(Linked):
         self.reset()
         counts = (pair for executor in self.executors for pair in _counts(executor.code.instructions, 1))
         return {call: count * once[call] for call, count in counts}
+
+
+def _refused(error: DeviceError, codes: Sequence[Code], traits: DeviceTraits) -> WorkGroupLimits:
+    """A GPU's driver may instead fail the whole build, and not say for which kernel."""
+    if isinstance(error, WorkGroupError):
+        return error.limits
+    if traits.is_cpu or not isinstance(error.__cause__, cl.Error):
+        return {}
+    kernels = (call.kernel for code in codes for call in code.calls)
+    return {each.source: _SAFE_WORK_GROUP for each in kernels if each.local_size[0] > _SAFE_WORK_GROUP}
 
 
 def _counts(instructions: Sequence[Instruction], count: int) -> Iterator[tuple[Call, int]]:
