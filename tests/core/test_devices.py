@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 import subprocess
@@ -29,7 +30,7 @@ def driver(tmp_path, monkeypatch):
             "import os, sys, time\n"
             "from tflgpu_core.targets.opencl.runtime import _probe\n"
             "sound = _probe.kernel_fault\n"
-            f"_probe.kernel_fault = lambda index: ({misdeed}, sound(index))[1]\n"
+            f"_probe.kernel_fault = lambda *given: ({misdeed}, sound(*given))[1]\n"
         )
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
@@ -123,6 +124,12 @@ void *clGetExtensionFunctionAddress(const char *name) { return platforms; }
 CRASH = "void *clGetExtensionFunctionAddress(const char *name) { return *(void *volatile *)0; }"
 
 
+def compile_library(source, library):
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+
+
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Registers a driver that is compiled from C, or whose library is missing."""
@@ -132,10 +139,7 @@ def install(tmp_path, monkeypatch):
         library = tmp_path / f"lib{name}.so"
         (tmp_path / f"{name}.icd").write_text(f"{library}\n")
         if source:
-            if not shutil.which("cc"):
-                pytest.skip("there is no C compiler")
-            command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
-            subprocess.run(command, input=source, text=True, check=True)
+            compile_library(source, library)
 
     return install
 
@@ -174,3 +178,101 @@ def test_commands_say_which_driver_they_passed_over(install, tmp_path, command):
     arguments = [sys.executable, "-c", "from tflgpu_flows.cli.main import main; main()", command]
     result = subprocess.run(arguments + [model] * (command != "devices"), capture_output=True, text=True)
     assert "libabsent.so" in result.stdout + result.stderr
+
+
+# A driver with one GPU, which answers what a listing asks.
+ONE_GPU = r"""
+#include <string.h>
+static void *table[256];
+static struct { void **table; } platform = {table}, device = {table};
+static int answer(const void *value, size_t size, void *into, size_t *needed) {
+    if (into) memcpy(into, value, size);
+    if (needed) *needed = size;
+    return 0;
+}
+static int one(void *found, void **into, unsigned *count) {
+    if (into) *into = found;
+    if (count) *count = 1;
+    return 0;
+}
+int clGetPlatformInfo(void *self, unsigned what, size_t room, void *into, size_t *needed) {
+    const char *text = what == 0x904 ? "cl_khr_icd" : what == 0x901 ? "OpenCL 1.2 " : "Abacus";
+    return answer(text, strlen(text) + 1, into, needed);
+}
+static int devices(void *self, unsigned long type, unsigned room, void **into, unsigned *count) {
+    return type & 4 ? one(&device, into, count) : -1;
+}
+static int device_info(void *self, unsigned what, size_t room, void *into, size_t *needed) {
+    unsigned long number = what == 0x1000 ? 4 : what == 0x1031 ? (unsigned long)&platform : 1 << 20;
+    if (what >= 0x102B && what <= 0x1030) return answer("Abacus", 7, into, needed);
+    return answer(&number, what == 0x1002 ? 4 : 8, into, needed);
+}
+static int platforms(unsigned room, void **into, unsigned *count) {
+    table[1] = clGetPlatformInfo, table[2] = devices, table[3] = device_info;
+    return one(&platform, into, count);
+}
+void *clGetExtensionFunctionAddress(const char *name) {
+    if (!strcmp(name, "clGetPlatformInfo")) return clGetPlatformInfo;
+    return strcmp(name, "clIcdGetPlatformIDsKHR") ? 0 : platforms;
+}
+"""
+NVIDIA = "libnvidia-opencl.so.1"
+
+
+@pytest.fixture
+def unregistered(tmp_path, monkeypatch):
+    """Compiles a driver under a vendor's name, where only the dynamic linker finds it."""
+    for variable in ("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES", "OPENCL_VENDOR_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+
+    def unregistered(source):
+        compile_library(source, tmp_path / NVIDIA)
+        return tmp_path / NVIDIA
+
+    return unregistered
+
+
+def names(devices):
+    return [device.name for device in devices]
+
+
+def test_a_vendor_s_library_needs_no_icd_file(unregistered):
+    before = [device.name for device in list_devices() if "NVIDIA" not in device.vendor]
+    library = unregistered(ONE_GPU)
+    (library.parent / "libamdocl64.so").symlink_to(library)
+    devices = list_devices()
+    assert sorted(names(devices)) == sorted(["Abacus", *before])
+    found = devices[names(devices).index("Abacus")]
+    assert found.kind == "gpu"
+    opening = (
+        "import os, pickle, sys; from tflgpu_core.targets.opencl.runtime.devices import open_device\n"
+        "print(open_device(pickle.load(sys.stdin.buffer)).name, os.environ.get('OCL_ICD_FILENAMES'))"
+    )
+    said = subprocess.check_output([sys.executable, "-c", opening], input=pickle.dumps(found))
+    assert said.split() == [b"Abacus", b"None"]
+
+
+def test_a_user_s_choice_of_drivers_is_kept(unregistered, tmp_path, monkeypatch):
+    library = unregistered(ONE_GPU)
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    assert "Abacus" not in names(list_devices())
+    (tmp_path / "abacus.icd").write_text(NVIDIA)
+    monkeypatch.setenv("OCL_ICD_FILENAMES", str(library))
+    assert names(list_devices()).count("Abacus") == 1
+
+
+def test_only_an_icd_file_that_leads_to_a_library_registers_it(unregistered, tmp_path, monkeypatch):
+    library, search = unregistered(ONE_GPU), devices_module.unregistered_drivers
+    monkeypatch.setitem(search.__globals__, "_VENDORS", str(tmp_path))
+    (tmp_path / "nvidia.icd").write_text(f"{NVIDIA}\n")
+    assert str(library) not in search()
+    (tmp_path / "nvidia.icd").write_text(f"{tmp_path}/moved/{NVIDIA}\n")
+    assert str(library) in search()
+
+
+def test_a_vendor_s_library_that_crashes_is_named_and_left_out(unregistered):
+    library = unregistered(CRASH)
+    assert all(str(library) not in each.unregistered for each in list_devices())
+    said = f"{library} (it has no ICD file): the process died of SIGSEGV"
+    assert any(said in fault for fault in devices_module.broken_drivers())

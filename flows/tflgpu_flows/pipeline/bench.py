@@ -52,7 +52,11 @@ class Bench:
         target, roofline, adapter = self._target, self._roofline, self._adapter
         return {
             "target": target.name,
-            "device": {name: value for name, value in asdict(target.device).items() if name != "folder"},
+            "device": {
+                name: value
+                for name, value in asdict(target.device).items()
+                if name not in ("folder", "unregistered")
+            },
             "threads": self._threads,
             "precision": target.precision,
             "tune_seconds": target.options.tune_seconds if isinstance(target, OpenCl) else None,

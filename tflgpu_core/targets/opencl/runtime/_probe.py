@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 
 import numpy as np
 import pyopencl as cl
+
+from tflgpu_core.targets.opencl.runtime._drivers import offering
 
 _SOURCE = """
 kernel void probe(global float *x) {
@@ -29,14 +32,15 @@ def _kind(device: cl.Device) -> str:
     return "cpu" if device.type & cl.device_type.CPU else "other"
 
 
-def all_devices() -> list[cl.Device]:
+def all_devices(unregistered: Sequence[str] = ()) -> list[cl.Device]:
     """GPUs first, and otherwise in the drivers' order."""
     try:
-        platforms = cl.get_platforms()
+        with offering(unregistered):
+            platforms = cl.get_platforms()
     except cl.Error:  # The loader reports the absence of any driver as an error.
         return []
     devices: list[cl.Device] = []
-    for platform in platforms:
+    for platform in dict.fromkeys(platforms):  # The loader lists a library as often as it is named.
         try:
             devices += platform.get_devices()
         except cl.Error:  # A driver is installed, but its hardware is not.
@@ -56,19 +60,20 @@ def describe(device: cl.Device) -> dict[str, str | int]:
     }
 
 
-def listing() -> list[dict[str, str | int]]:
+def listing(unregistered: Sequence[str]) -> list[dict[str, str | int]]:
     return [
-        describe(device) | {"max_allocation_bytes": device.max_mem_alloc_size} for device in all_devices()
+        describe(device) | {"max_allocation_bytes": device.max_mem_alloc_size}
+        for device in all_devices(unregistered)
     ]
 
 
-def kernel_fault(index: int) -> str | None:
+def kernel_fault(index: int, unregistered: Sequence[str]) -> str | None:
     """Builds and runs a tiny kernel."""
     cl._PYOPENCL_NO_CACHE = True  # Its cache folder may be unwritable.
     roots = np.arange(64, dtype=np.float32)
     values = roots * roots
     try:
-        context = cl.Context([all_devices()[index]])
+        context = cl.Context([all_devices(unregistered)[index]])
         queue = cl.CommandQueue(context)
         buffer = cl.Buffer(context, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
         cl.Kernel(cl.Program(context, _SOURCE).build(), "probe")(queue, (values.size // 8,), None, buffer)

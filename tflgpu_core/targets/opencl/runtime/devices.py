@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import warnings
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tflgpu_core.errors import DeviceError, StageError
 from tflgpu_core.limits import ALIGNMENT, MAX_BUFFER
+from tflgpu_core.targets.opencl.runtime._drivers import registered_drivers, unregistered_drivers
 from tflgpu_core.workers.worker import call_in_worker
 
 if TYPE_CHECKING:
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
 
 INSTALL_COMMAND = "sudo apt-get install pocl-opencl-icd"
 DEADLINE_SECONDS = 60.0
-_VENDORS = "/etc/OpenCL/vendors"
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,8 @@ class Device:
     kind: Literal["gpu", "cpu", "other"]
     compute_units: int
     max_allocation_bytes: int  # Of one tensor.
+    # The drivers without an ICD file that were loaded to list it.
+    unregistered: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"device {self.index} ({self.name})"
@@ -45,8 +44,9 @@ class Choice(NamedTuple):
 
 def list_devices() -> list[Device]:
     """Every device that a driver offers, working or not, GPUs first."""
+    unregistered = tuple(library for library in unregistered_drivers() if not _driver_fault(library))
     try:
-        listed = _ask("listing")
+        listed = _ask("listing", unregistered)
     except StageError as error:
         raise DeviceError(
             "; ".join([f"cannot list the OpenCL devices: {error}", *broken_drivers()])
@@ -54,37 +54,31 @@ def list_devices() -> list[Device]:
     for fields in listed:
         # The buffer that holds a tensor is rounded up.
         fields["max_allocation_bytes"] = min(fields["max_allocation_bytes"], MAX_BUFFER) - ALIGNMENT
-    return [Device(index, **fields) for index, fields in enumerate(listed)]
+    return [Device(index, **fields, unregistered=unregistered) for index, fields in enumerate(listed)]
 
 
 def broken_drivers() -> list[str]:
     """Names each installed driver that offers no device, and says why."""
-    faults = []
-    for library, source in _installed_drivers().items():
-        try:
-            fault = _ask("driver_fault", library) if library else "it names no library"
-        except StageError as error:
-            fault = str(error)
-        if fault:
-            faults.append(f"the OpenCL driver {library} ({source}): {fault}")
-    return faults
+    drivers = registered_drivers() | dict.fromkeys(unregistered_drivers(), "it has no ICD file")
+    return [
+        f"the OpenCL driver {library} ({source}): {fault}"
+        for library, source in drivers.items()
+        if (fault := _driver_fault(library))
+    ]
 
 
-def _installed_drivers() -> dict[str, str]:
-    """Each library that the OpenCL loader is told of, with what names it."""
-    named = filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
-    drivers = dict.fromkeys(named, "OCL_ICD_FILENAMES")
-    vendors = Path(os.environ.get("OCL_ICD_VENDORS") or os.environ.get("OPENCL_VENDOR_PATH") or _VENDORS)
-    for path in [vendors] if vendors.suffix == ".icd" else sorted(vendors.glob("*.icd")):
-        with contextlib.suppress(OSError):
-            drivers[path.read_text(errors="replace").strip()] = str(path)
-    return drivers
+def _driver_fault(library: str) -> str | None:
+    try:
+        fault: str | None = _ask("driver_fault", library) if library else "it names no library"
+    except StageError as error:
+        return str(error)
+    return fault
 
 
 def probe(device: Device) -> str | None:
     """What is wrong with the device, or None if it builds and runs a kernel correctly."""
     try:
-        fault: str | None = _ask("kernel_fault", device.index)
+        fault: str | None = _ask("kernel_fault", device.index, device.unregistered)
     except StageError as error:
         return str(error)
     return fault
@@ -125,13 +119,14 @@ def open_device(device: Device) -> cl.Device:
     """Loads the drivers into this process."""
     from tflgpu_core.targets.opencl.runtime._probe import all_devices, describe
 
-    handles = all_devices()
+    handles = all_devices(device.unregistered)
     # The same index first, which tells identical cards apart. Another machine may number them differently.
     for handle in (*handles[device.index : device.index + 1], *handles):
         found = describe(handle)
         if (found["name"], found["platform"]) == (device.name, device.platform):
             return handle
-    raise DeviceError(f"{device} is not available to this process")
+    advice = f"; if it uses OpenCL before tflgpu does, set OCL_ICD_FILENAMES={':'.join(device.unregistered)}"
+    raise DeviceError(f"{device} is not available to this process{advice if device.unregistered else ''}")
 
 
 def _matches(device: Device, wanted: str | int | None) -> bool:
