@@ -63,3 +63,18 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[$(EXTRAS)]'
 	touch $@
+
+.PHONY: gpu-bundle gpu-report
+
+# The machine that the bundle is for: its Python, `uname -m`, and a glibc no newer than its own.
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
+GPU_GLIBC ?= 2.28
+
+gpu-bundle: $(INSTALLED)
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_report.bundle \
+	  --python $(GPU_PYTHON) --machine $(GPU_MACHINE) --glibc $(GPU_GLIBC)
+
+# With a bundle it needs no network, and sets up no .venv.
+gpu-report: $(if $(wildcard gpu-bundle),,$(INSTALLED))
+	$(if $(wildcard gpu-bundle),$(PYTHON),$(BIN)/python) benchmarks/gpu_report/start.py $(ARGS)
