@@ -20,7 +20,7 @@ from tflgpu_core.targets.opencl.runtime.devices import Device
 
 _TEMPLATES = "tests/kernels/test_templates.py"
 PATHS = ("tests/ops", _TEMPLATES)
-_FIRST = ("tests/ops/test_convolution.py", _TEMPLATES)
+_RANKS = {"tests/ops/test_convolution.py": -2, _TEMPLATES: -1}  # These come first.
 _CASES_PER_JOB = 96  # As many as share a build.
 
 
@@ -54,7 +54,7 @@ def _jobs(tests: Iterable[str]) -> list[list[str]]:
                 jobs.append([])
             jobs[-1] += build
     ranked = [
-        ((file not in _FIRST, turn, file), job)
+        ((_RANKS.get(file, 0), turn, file), job)
         for (file, _), jobs in files.items()
         for turn, job in enumerate(jobs)
     ]

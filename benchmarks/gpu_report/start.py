@@ -6,6 +6,7 @@ Needs only the standard library:  python3 benchmarks/gpu_report/start.py [--bund
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import lzma
 import os
@@ -53,11 +54,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--bundle", type=Path, default=DEFAULT_BUNDLE if DEFAULT_BUNDLE.exists() else None)
     own, options = parser.parse_known_args()
-    # The temporary folder of many machines forbids running code.
-    with tempfile.TemporaryDirectory(prefix=".unpacked-", dir=ROOT) as folder:
+    with contextlib.ExitStack() as cleanup:
         python = Path(sys.executable)
         if own.bundle:
             try:
+                # The temporary folder of many machines forbids running code.
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".unpacked-", dir=ROOT))
                 python = unpack(own.bundle, Path(folder))
             except (OSError, ValueError, KeyError, EOFError, tarfile.TarError, lzma.LZMAError) as error:
                 print(f"cannot use the bundle {own.bundle}: {error}", file=sys.stderr)
