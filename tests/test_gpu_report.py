@@ -13,12 +13,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from adapter import adapter_or_skip
-from gpu_report import bundle, start
+from gpu_report import bundle, op_tests, start
 from gpu_report.budget import Budget, OutOfTimeError
 from gpu_report.findings import NOT_RUN, Findings, Outcome, Profile, Result, Row
 from gpu_report.markdown import render
 from gpu_report.measuring import Measurer
-from gpu_report.op_suite import run_op_suite
+from gpu_report.op_suite import precision_of, run_op_suite
 from gpu_report.vulkan import driver_environment
 from tflgpu_core.errors import StageError, TflgpuError
 from tflgpu_core.targets.litert_gpu.adapter import Adapter
@@ -109,6 +109,12 @@ def test_a_bad_model_costs_its_own_row(tmp_path):
     assert rows[0].ours.outcome.status == NOT_RUN
     Measurer(Findings(540, CARD)).measure(rows, budget())
     assert rows[0].ours.outcome.status == "invalid"
+
+
+def test_the_op_suite_has_every_case_in_both_precisions():
+    tests = budget().call_once(op_tests.collect, ["tests/ops/test_logic.py"], 0)
+    precisions = list(map(precision_of, tests))
+    assert precisions.count("fp32") == precisions.count("fp16") > 0
 
 
 SUITE = """

@@ -32,7 +32,9 @@ def run_op_suite(findings: Findings, paths: Sequence[str], budget: Budget) -> No
     if not findings.device:
         return
     try:
-        findings.op_tests = dict.fromkeys(budget.call_once(op_tests.collect, paths), Outcome())
+        findings.op_tests = dict.fromkeys(
+            budget.call_once(op_tests.collect, paths, findings.device.index), Outcome()
+        )
     except StageError as error:
         findings.faults.append(f"cannot collect the op suite: {error}")
     except OutOfTimeError:

@@ -23,10 +23,10 @@ _ON_GPU_SCHEDULE = re.compile(r"\[.*\bgpu\b")
 _MOST_REPEATS = 3  # Cases share a build, which each would try again.
 
 
-def collect(paths: Sequence[str]) -> list[str]:
+def collect(paths: Sequence[str], device_index: int) -> list[str]:
     """The ids of the tests that use the `gpu` schedule."""
     collector = _Collector()
-    code = _pytest(collector, "--collect-only", *paths)
+    code = _pytest(collector, device_index, "--collect-only", *paths)
     if code or not collector.ids:
         cause = (
             "; ".join(collector.errors[:3]) or f"pytest ended with code {code} and {len(collector.ids)} tests"
@@ -37,8 +37,12 @@ def collect(paths: Sequence[str]) -> list[str]:
 
 def run(ids: Sequence[str], device_index: int, test_seconds: float, log: Path) -> None:
     """Runs tests of one file. The process dies of SIGALRM if one of them hangs."""
-    os.environ["TFLGPU_TEST_DEVICE"] = str(device_index)
-    _pytest(_Recorder(set(ids), test_seconds, log), f"--basetemp={log}.tmp", ids[0].partition("::")[0])
+    _pytest(
+        _Recorder(set(ids), test_seconds, log),
+        device_index,
+        f"--basetemp={log}.tmp",
+        ids[0].partition("::")[0],
+    )
 
 
 def read_log(log: Path) -> dict[str, Outcome]:
@@ -50,7 +54,8 @@ def read_log(log: Path) -> dict[str, Outcome]:
     return outcomes
 
 
-def _pytest(plugin: object, *arguments: str) -> int:
+def _pytest(plugin: object, device_index: int, *arguments: str) -> int:
+    os.environ["TFLGPU_TEST_DEVICE"] = str(device_index)  # It also decides which tests there are.
     os.chdir(ROOT)
     os.environ.pop("PYTEST_ADDOPTS", None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
