@@ -85,13 +85,13 @@ def wrapping_seconds(device: cl.Device) -> float:
 
 
 def own_seconds(run: Callable[[], object]) -> tuple[int, float]:
-    """The launches of a run, and the processor time outside the driver. Reading the clock counts too."""
-    inside, launches = 0.0, 0
+    """The launches of a run, and the processor time outside the driver, less what measuring it takes."""
+    inside, calls, launches = 0.0, 0, 0
 
     def timed(real: Callable[..., object], is_launch: bool) -> Callable[..., object]:
         def wrapper(*arguments: object, **keywords: object) -> object:
-            nonlocal inside, launches
-            launches += is_launch
+            nonlocal inside, calls, launches
+            calls, launches = calls + 1, launches + is_launch
             started = thread_time()
             result = real(*arguments, **keywords)
             inside += thread_time() - started
@@ -99,12 +99,16 @@ def own_seconds(run: Callable[[], object]) -> tuple[int, float]:
 
         return wrapper
 
+    nothing, started = timed(tuple, False), thread_time()
+    for _ in range(_LAUNCHES):
+        nothing()
+    measuring, inside, calls = (thread_time() - started - inside) / _LAUNCHES, 0.0, 0
     with ExitStack() as stack:
         for owner, name in _DRIVER_CALLS:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), "kernel" in name)))
         started = thread_time()
         run()
-        return launches, thread_time() - started - inside
+        return launches, thread_time() - started - inside - calls * measuring
 
 
 def open_loop() -> Graph:

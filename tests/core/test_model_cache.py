@@ -9,8 +9,9 @@ from test_signatures import converse, language_model
 
 import tflgpu_core
 from models import ModelBuilder
-from tflgpu_core import OperandError, TflgpuError, _compiled_model, compile_model, register_custom_op
+from tflgpu_core import OperandError, TflgpuError, compile_model, register_custom_op
 from tflgpu_core.ops.registry import DEFINITIONS
+from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.targets.opencl import executable, model_cache
 from tflgpu_core.targets.opencl.runtime.cache import Cache, default_tuning_folder, digest, make_key
 
@@ -94,15 +95,15 @@ def test_a_process_that_is_older_than_its_source_caches_nothing(load, tmp_path, 
 
 
 def test_a_file_that_changes_while_it_compiles_is_not_kept(load, tmp_path, monkeypatch):
-    path, planned = tmp_path / "m.tflite", _compiled_model.make_plan
+    path = tmp_path / "m.tflite"
     path.write_bytes(squaring_model())
 
     def plan_and_overwrite(*arguments):
         with path.open("r+b") as file:
             file.write(squaring_model("y"))
-        return planned(*arguments)
+        return make_plan(*arguments)
 
-    monkeypatch.setattr(_compiled_model, "make_plan", plan_and_overwrite)
+    monkeypatch.setattr("tflgpu_core._compiled_model.make_plan", plan_and_overwrite)
     load(path)
     assert not (tmp_path / "generated").exists()
 

@@ -178,6 +178,4 @@ def _events(launches: Sequence[Launch], queue: cl.CommandQueue) -> list[cl.Event
 def _move(move: Call | Move, places: Sequence[Place]) -> Callable[[cl.CommandQueue], cl.Event]:
     assert isinstance(move, Move)
     ((source, start), (target, end)), size = places, move.bytes
-    return lambda queue: cl.enqueue_copy(
-        queue, target, source, src_offset=start, dst_offset=end, byte_count=size
-    )
+    return lambda queue: cl._cl._enqueue_copy_buffer(queue, source, target, size, start, end)

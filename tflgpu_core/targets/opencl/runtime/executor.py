@@ -18,7 +18,7 @@ from tflgpu_core.targets.opencl.runtime.launcher import Bound, Launcher
 from tflgpu_core.targets.opencl.runtime.lifetimes import lifetimes
 from tflgpu_core.targets.opencl.runtime.memory import Layout
 from tflgpu_core.targets.opencl.runtime.storage import Enqueue, Place, Storage
-from tflgpu_kernels.primitives.formula import BOOL, NDArray
+from tflgpu_kernels.primitives.formula import NDArray
 
 _ROUNDS = 3
 # Nested loops can take any number of launches. A longer run is prepared piece by piece, as it goes.
@@ -135,8 +135,8 @@ class Executor:
             yield from self._unroll(each.after, queue, inner)
 
     def _read_flag(self, ref: Ref, queue: cl.CommandQueue, steps: Sequence[int]) -> bool:
-        flag, (buffer, offset) = np.empty(1, BOOL), self._locate(ref, steps)
-        cl.enqueue_copy(queue, flag, buffer, src_offset=offset)
+        flag, (buffer, offset) = bytearray(1), self._locate(ref, steps)
+        cl._cl._enqueue_read_buffer(queue, buffer, flag, offset)
         return bool(flag[0])
 
     def _bound(self, batch: Iterable[_Step]) -> list[Bound]:

@@ -1,4 +1,7 @@
-"""The device's buffers, and the copies to and from them."""
+"""The device's buffers, and the copies to and from them.
+
+A run calls PyOpenCL's own binding for each kind of copy, since `enqueue_copy` takes microseconds to pick it.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ class Storage:
     def write(self, arrays: Iterable[tuple[Place, NDArray]]) -> list[cl.Event]:
         """Takes contiguous arrays. Each event waits for its transfer when it is dropped."""
         return [
-            cl.enqueue_copy(self.queue, buffer, array, dst_offset=offset, is_blocking=False)
+            cl._cl._enqueue_write_buffer(self.queue, buffer, array, offset, None, False)
             for (buffer, offset), array in arrays
             if array.size
         ]
@@ -61,7 +64,7 @@ class Storage:
     def read(self, arrays: Iterable[tuple[Place, NDArray]]) -> None:
         """Fills the arrays once all that is enqueued has run."""
         transfers = [
-            cl.enqueue_copy(self.queue, array, buffer, src_offset=offset, is_blocking=False)
+            cl._cl._enqueue_read_buffer(self.queue, buffer, array, offset, None, False)
             for (buffer, offset), array in arrays
             if array.size
         ]
