@@ -17,6 +17,7 @@ _PRODUCTS = [
     (Conv((1, 5, 13, 5), _STRIDED, 3), "int8", (127, -7), True),
     (MatMul(2, 11, 37, 21), "uint8", (130, 9), False),
     (MatMul(1, 59, 256, 61), "uint8", (7, 120), True),
+    (MatMul(1, 131, 16, 72), "uint8", (250, 3), True),
     (MatMul(2, 1, 260, 5), "int8", (-3, 0), True),
     (Depthwise((2, 5, 13, 19), _STRIDED), "int8", (-128, 0), True),
     (Depthwise((1, 6, 9, 5), _DILATED), "uint8", (200, 255), True),

@@ -145,6 +145,7 @@ def sample_graph(inner=False):
         head(MatMul(2, 11, 37, 21)),
         head(MatMul(1, 123, 68, 124)),
         head(MatMul(1, 59, 64, 61)),
+        head(MatMul(1, 131, 12, 72)),
         head(MatMul(1, 1, 261, 35), random(261 * 35)),
         head(Depthwise((2, 5, 13, 19), strided), random(9 * 19)),
         head(Depthwise((1, 11, 11, 36), same)),

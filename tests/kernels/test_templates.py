@@ -17,6 +17,7 @@ from tflgpu_kernels.schedules.families import FAMILIES
 def test_every_template_computes_its_primitive(target, device):
     source = sampler.check(open_device(device), target)
     assert ("x_tile" in source) == (target in ("small gpu", "narrow gpu"))
+    assert target != "phone gpu" or "acc3_1 = acc3_1 + x3" in source
     assert ("chain_" in source) == ("gpu" not in target)
 
 
