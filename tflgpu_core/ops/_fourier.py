@@ -19,7 +19,8 @@ from tflgpu_core.ops.registry import lowers
 from tflgpu_core.ops.rules import known, rule
 from tflgpu_kernels.primitives.formula import FLOAT32, NDArray, ceil_div
 
-_BITS_PER_STAGE = 6  # One product transforms at most 64 samples.
+_MAX_UNFACTORED = 64
+_BITS_PER_STAGE = 5  # A product over 64 complex samples adds more noise than another stage does.
 _BYTES_PER_ROOT = 64  # While a table of them is worked out.
 
 
@@ -62,7 +63,7 @@ def fourier_sums(builder: Builder, x: Array, length: int, bins: int) -> Array:
     require_addressable(length)
     (rows, parts, samples), bits = x.shape, length.bit_length() - 1
     stages = ceil_div(bits, _BITS_PER_STAGE)
-    if stages <= 1:
+    if length <= _MAX_UNFACTORED:
         matrix = _as_real(_roots(builder, samples, bins, length))[:parts].transpose(0, 2, 1, 3)
         weights = builder.constant(matrix.reshape(parts * samples, 2 * bins), FLOAT32)
         return builder.matmul(x.reshape(rows, parts * samples), weights).reshape(rows, 2, bins)
