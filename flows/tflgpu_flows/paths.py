@@ -1,5 +1,6 @@
 """Where files that outlive a run are kept, and how any file is written."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -65,6 +66,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A failed write does not say where.
+            error.filename = str(path.parent)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from tflgpu_core.options import TUNE_SECONDS
+from tflgpu_flows.addresses import explain
 from tflgpu_flows.cli.options import (
     FINDING,
     InputShape,
@@ -29,7 +30,9 @@ from tflgpu_flows.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from tflgpu_flows.config.run_config import RunConfig
     from tflgpu_flows.pipeline.outcome import Outcome
+    from tflgpu_flows.results.rows import RunRow
     from tflgpu_flows.results.store import Store
 
 
@@ -133,27 +136,55 @@ def _split_devices(text: str) -> list[str]:
 
 
 def _run(paths: list[str], options: dict[str, Any], resume: bool) -> tuple["Outcome", "Store"]:
-    from dataclasses import replace
-
     from tflgpu_flows.config.run_config import resolve_config
-    from tflgpu_flows.deploy.session import configure_prefect, executor_for, prefect_session
-    from tflgpu_flows.pipeline.outcome import judge_run
+    from tflgpu_flows.deploy.session import configure_prefect
+    from tflgpu_flows.pipeline.outcome import webhook_in, webhook_of
     from tflgpu_flows.pipeline.resume import find_resumable
-    from tflgpu_flows.pipeline.run import prepare_run
+    from tflgpu_flows.pipeline.watchdog import report_failure, watching
+    from tflgpu_flows.progress import announce
+
+    configure_prefect()
+    try:
+        config, earlier = find_resumable(paths, options) if resume else (resolve_config(paths, options), None)
+    except Exception as error:
+        report_failure(webhook_in(paths, options), explain(error))
+        raise
+    if resume and not earlier:
+        announce("There is no run to resume, so this is a new one")
+    with watching(webhook_of(config)):
+        return (
+            _revisit(config, earlier["run_id"])
+            if earlier and earlier["complete"]
+            else _execute(config, earlier)
+        )
+
+
+def _revisit(config: "RunConfig", run_id: str) -> tuple["Outcome", "Store"]:
+    from tflgpu_flows.pipeline import unpublished
+    from tflgpu_flows.pipeline.locks import is_claimed
+    from tflgpu_flows.pipeline.outcome import judge_run, publish
     from tflgpu_flows.progress import announce
     from tflgpu_flows.results.store import Store
 
-    configure_prefect()
-    config, earlier = find_resumable(paths, options) if resume else (resolve_config(paths, options), None)
-    if earlier and earlier["complete"]:
-        announce(f"Nothing is left to do: run {earlier['run_id']} is complete")
-        return judge_run(store := Store(config.out), earlier["run_id"], config), store
-    if resume and not earlier:
-        announce("There is no run to resume, so this is a new one")
+    outcome = judge_run(store := Store(config.out), run_id, config)
+    if unpublished.is_marked(store, run_id) and not is_claimed(run_id):
+        announce(f"Run {run_id} is complete, but its result was not yet published")
+        publish(outcome, store, config)
+    else:
+        announce(f"Nothing is left to do: run {run_id} is complete")
+    return outcome, store
+
+
+def _execute(config: "RunConfig", stopped: "RunRow | None") -> tuple["Outcome", "Store"]:
+    from dataclasses import replace
+
+    from tflgpu_flows.deploy.session import executor_for, prefect_session
+    from tflgpu_flows.pipeline.run import prepare_run
+
     prepared = prepare_run(config, executor_for(config))
-    if earlier:
-        prepared = replace(prepared, id=earlier["run_id"], started_at=earlier["started_at"])
+    if stopped:
+        prepared = replace(prepared, id=stopped["run_id"], started_at=stopped["started_at"])
     with prefect_session():
         from tflgpu_flows.pipeline.flow import run_flow
 
-        return run_flow(prepared, earlier), prepared.store
+        return run_flow(prepared, stopped), prepared.store

@@ -15,9 +15,10 @@ from tflgpu_flows.addresses import explain, is_address, public, redact_output, r
 from tflgpu_flows.config.run_config import RunConfig, resolve_config
 from tflgpu_flows.deploy.session import configure_prefect, executor_for
 from tflgpu_flows.pipeline.flow import RUN_FLOW, execute_run, final_state
-from tflgpu_flows.pipeline.outcome import report_failure, webhook_of
+from tflgpu_flows.pipeline.outcome import webhook_of
 from tflgpu_flows.pipeline.run import prepare_run
 from tflgpu_flows.pipeline.summary import print_summary
+from tflgpu_flows.pipeline.watchdog import watching
 from tflgpu_flows.progress import announce, display
 
 _ADDRESSES_VARIABLE = "_TFLGPU_ADDRESSES"
@@ -88,19 +89,18 @@ def _carry_out(paths: list[str], options: dict[str, Any]) -> State[None]:
     threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
     served = json.loads(os.environ.get(_ADDRESSES_VARIABLE, "{}"))
     options |= {key: restore(options[key], [served.get(key)]) for key in ("out", "dask") if options.get(key)}
-    config = None
     with display(live=False):
         try:
-            _redact_parameters()
-            config = resolve_config(paths, options)
-            run = prepare_run(config, executor_for(config))
-            with get_client(sync_client=True) as client:
-                client.set_flow_run_name(flow_run.id, f"{run.series} {run.id}")
-            outcome = execute_run(run)
+            with watching(served.get("webhook") if options["gated"] else None):
+                _redact_parameters()
+                config = resolve_config(paths, options)
+            with watching(webhook_of(config)):
+                run = prepare_run(config, executor_for(config))
+                with get_client(sync_client=True) as client:
+                    client.set_flow_run_name(flow_run.id, f"{run.series} {run.id}")
+                outcome = execute_run(run)
         except Exception as error:
             announce(f"The run could not finish: {explain(error)}")
-            if options["gated"]:
-                report_failure(webhook_of(config) if config else served.get("webhook"), explain(error))
             return Failed(message=explain(error))
     print_summary(outcome, run.store)
     return final_state(outcome)

@@ -21,7 +21,9 @@ from tflgpu_flows.config.zoo_file import read_zoo_file
 from tflgpu_flows.deploy._deployments import ad_hoc, hand_down_addresses, nightly
 from tflgpu_flows.deploy.server import supervised_server
 from tflgpu_flows.deploy.session import executor_for, prefect_session
+from tflgpu_flows.pipeline.outcome import webhook_of
 from tflgpu_flows.pipeline.run import checked_entries, prepare_run
+from tflgpu_flows.pipeline.watchdog import watching
 from tflgpu_flows.progress import announce
 
 
@@ -52,7 +54,10 @@ def serve_schedule(zoo_file: str, out: str | None) -> None:
             f"  PREFECT_API_URL={url} prefect deployment run '{ad_hoc.name}/{name}' "
             "--param 'paths=[\"/path/to/model.tflite\"]'"
         )
-        serve(*deployments, print_starting_message=False)
+        with watching(
+            webhook_of(config), "`tflgpu schedule` was killed, so no night runs until it is started again"
+        ):
+            serve(*deployments, print_starting_message=False)
 
 
 def _deploy(flow: Flow[..., Any], name: str, parameters: dict[str, Any], **options: Any) -> RunnerDeployment:

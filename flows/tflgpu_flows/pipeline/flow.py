@@ -10,11 +10,12 @@ from prefect.states import Completed, Failed
 
 from tflgpu_flows.addresses import explain
 from tflgpu_flows.paths import scratch_folder
+from tflgpu_flows.pipeline import unpublished
 from tflgpu_flows.pipeline.carry import carry_forward, last_complete_run
 from tflgpu_flows.pipeline.conversion.stage import carry_conversions, remaining_conversions
 from tflgpu_flows.pipeline.job import Job
 from tflgpu_flows.pipeline.locks import claim
-from tflgpu_flows.pipeline.outcome import Outcome, judge_run, publish
+from tflgpu_flows.pipeline.outcome import Outcome, judge_run, publish, summarise_in_prefect
 from tflgpu_flows.pipeline.record import Result
 from tflgpu_flows.pipeline.resume import remaining_work
 from tflgpu_flows.pipeline.run import Run
@@ -66,21 +67,28 @@ def final_state(outcome: Outcome) -> State[None]:
 
 def execute_run(run: Run, stopped: RunRow | None = None) -> Outcome:
     store = run.store
-    with relaying(get_run_logger().info), claim(run.id):
-        if stopped and stopped["finished_at"]:  # It was stopped during its compaction.
-            row = stopped
-        else:
-            row = (stopped or RunRow()) | run.row() | {"prefect_flow_run_id": flow_run.id}
-            _do_jobs(run, row, resumed=stopped is not None)
-            if run.config.convert:
-                _do_conversions(run, resumed=stopped is not None)
-            store.write("runs", run.id, [row := row | {"finished_at": datetime.now(UTC)}])
-        store.compact(run.id)
-        verdicts = store.rows(ModelRow, runs=[run.id])
-        store.write("runs", run.id, [row | {"complete": True, "failed_models": sum(map(fails, verdicts))}])
-    outcome = judge_run(store, run.id, run.config)
-    publish(outcome, store, run.config)
+    with claim(run.id):
+        unpublished.mark(store, run.id)
+        with relaying(get_run_logger().info):
+            _complete(run, stopped)
+        outcome = judge_run(store, run.id, run.config)
+        summarise_in_prefect(outcome, store, publish(outcome, store, run.config))
     return outcome
+
+
+def _complete(run: Run, stopped: RunRow | None) -> None:
+    store = run.store
+    if stopped and stopped["finished_at"]:  # It was stopped during its compaction.
+        row = stopped
+    else:
+        row = (stopped or RunRow()) | run.row() | {"prefect_flow_run_id": flow_run.id}
+        _do_jobs(run, row, resumed=stopped is not None)
+        if run.config.convert:
+            _do_conversions(run, resumed=stopped is not None)
+        store.write("runs", run.id, [row := row | {"finished_at": datetime.now(UTC)}])
+    store.compact(run.id)
+    verdicts = store.rows(ModelRow, runs=[run.id])
+    store.write("runs", run.id, [row | {"complete": True, "failed_models": sum(map(fails, verdicts))}])
 
 
 def _do_jobs(run: Run, row: RunRow, resumed: bool) -> None:

@@ -2,19 +2,24 @@
 
 import os
 import re
+import tomllib
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from tflgpu_flows.addresses import explain
 from tflgpu_flows.config.run_config import RunConfig
+from tflgpu_flows.pipeline import unpublished
 from tflgpu_flows.pipeline.conversion.summary import count_conversions
 from tflgpu_flows.progress import announce
 from tflgpu_flows.regressions.changes import Comparison
 from tflgpu_flows.regressions.compare import compare_runs
 from tflgpu_flows.regressions.formats import as_markdown, code_span
-from tflgpu_flows.regressions.webhook import notify, notify_failure
+from tflgpu_flows.regressions.webhook import Troubles, notify
 from tflgpu_flows.results.rows import ConversionRow, Key, LatencyRow, ModelRow, RunRow
 from tflgpu_flows.results.statuses import explain_status, fails
 from tflgpu_flows.results.store import Store
@@ -84,21 +89,36 @@ def judge_run(store: Store, run_id: str, config: RunConfig) -> Outcome:
     return Outcome(run_id, dict(sorted(models.items())), latency, comparison, config.gated, conversions)
 
 
-def publish(outcome: Outcome, store: Store, config: RunConfig) -> None:
-    """The rows are safe by now, so a failure here is only reported."""
-    from prefect.artifacts import create_markdown_artifact, create_table_artifact
-
+def publish(outcome: Outcome, store: Store, config: RunConfig) -> str | None:
+    """Tells the webhook, and gives the refreshed dashboard. The rows are safe, so a fault is only told."""
     from tflgpu_flows.report.site import build_report
 
-    url = webhook_of(config)
-    if url and outcome.comparison and (fault := notify(url, outcome.comparison, outcome.unverified)):
-        announce(f"Nobody was told: {fault}")
-    link = ""
+    told, page = [outcome.run_id], None
+    if (url := webhook_of(config)) and outcome.comparison:
+        missed = unpublished.missed_before(store, outcome.run_id, outcome.comparison.series)
+        failing = {
+            key: f"{model['status']}: {explain_status(model)}"
+            for key, model in outcome.models.items()
+            if fails(model)
+        }
+        told += missed
+        if fault := notify(url, outcome.comparison, Troubles(outcome.unverified, failing, missed)):
+            announce(f"Nobody was told: {fault}")
+            told = []
     try:
         announce(f"Dashboard: {(page := build_report(store))}")
-        link = f". [Dashboard]({Path(page).absolute().as_uri() if store.folder else quote(page, safe=':/')})"
+        unpublished.unmark(store, *told)
     except Exception as error:
         announce(f"The dashboard was not refreshed: {explain(error)}")
+    return page
+
+
+def summarise_in_prefect(outcome: Outcome, store: Store, page: str | None) -> None:
+    from prefect.artifacts import create_markdown_artifact, create_table_artifact
+
+    link = ""
+    if page:
+        link = f". [Dashboard]({Path(page).absolute().as_uri() if store.folder else quote(page, safe=':/')})"
     series = outcome.comparison.series if outcome.comparison else "ad-hoc"
     key = "-".join(["tflgpu", *re.findall("[a-z0-9]+", series.lower())])
     try:
@@ -108,14 +128,17 @@ def publish(outcome: Outcome, store: Store, config: RunConfig) -> None:
         announce(f"Prefect did not take the summary: {explain(error)}")
 
 
-def report_failure(url: str | None, cause: str) -> None:
-    """Silence means that all is well, so a run that cannot finish must say so."""
-    if url and (fault := notify_failure(url, cause)):
-        announce(f"Nobody was told: {fault}")
-
-
 def webhook_of(config: RunConfig) -> str | None:
     return os.path.expandvars(config.gate.webhook) if config.gated and config.gate.webhook else None
+
+
+def webhook_in(paths: Sequence[str], options: Mapping[str, Any]) -> str | None:
+    """That of a gated run whose zoo file or options have a mistake, if the file is at least TOML."""
+    if len(paths) == 1 and options["gated"] is not False and not (options["names"] or options["tags"]):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if (path := Path(paths[0])).suffix.lower() == ".toml" and path.is_file():
+                return str(os.path.expandvars(tomllib.loads(path.read_text("utf-8-sig"))["gate"]["webhook"]))
+    return None
 
 
 def _as_table(outcome: Outcome) -> list[dict[str, object]]:

@@ -27,6 +27,7 @@ from tflgpu_flows.pipeline.conversion.job import ConversionJob, entries_to_conve
 from tflgpu_flows.pipeline.job import Job, StageOptions, on_litert_gpu
 from tflgpu_flows.pipeline.machine import Machine
 from tflgpu_flows.pipeline.record import Result
+from tflgpu_flows.pipeline.renames import former_name
 from tflgpu_flows.progress import announce
 from tflgpu_flows.regressions.latency import LatencyLimit, latency_limits
 from tflgpu_flows.results.rows import ConversionRow, Key, RunRow, new_run_id
@@ -58,10 +59,11 @@ class Run:
     store: Store
     started_at: datetime
     id: str
+    former_name: str | None = None  # Of a zoo file that was renamed.
 
     @property
     def series(self) -> str:
-        return str(storable(series_of(self.config, self.zoo.name)))
+        return str(storable(series_of(self.config, self.former_name or self.zoo.name)))
 
     def jobs(self, scratch: Path) -> Iterator[Job]:
         config, fingerprints = self.config, Fingerprints()
@@ -168,8 +170,12 @@ def prepare_run(config: RunConfig, executor: Executor) -> Run:
         for sentence in machine.passed_over:
             announce(f"Warning: {sentence}")
     store.prepare()
+    if former := former_name(store, config, zoo.name):
+        announce(
+            f"This continues the series of {former}.toml, which is gone. A `name` in the file starts another"
+        )
     now = datetime.now(UTC)
-    return Run(config, zoo, executor, machines, store, now, new_run_id(now))
+    return Run(config, zoo, executor, machines, store, now, new_run_id(now), former)
 
 
 def checked_entries(config: RunConfig, zoo: Zoo) -> Sequence[Entry]:

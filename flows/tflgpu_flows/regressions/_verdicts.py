@@ -7,7 +7,7 @@ from typing import cast
 from tflgpu_flows.regressions.changes import Finding
 from tflgpu_flows.regressions.history import History, Seen
 from tflgpu_flows.results.rows import Key, ModelRow
-from tflgpu_flows.results.statuses import FAILING_STATUSES, explain_status, fails, severity
+from tflgpu_flows.results.statuses import AGREEING_STATUSES, FAILING_STATUSES, explain_status, fails, severity
 
 
 def status_findings(history: History) -> Iterator[Finding]:
@@ -19,11 +19,22 @@ def status_findings(history: History) -> Iterator[Finding]:
     for key, row in history.head_rows.items():
         observed: list[tuple[int, Seen | None]] = list(history.tracks[key].items())
         position, seen = next(iter(history.tracks[key].items()))
-        if history.first < position == debuts[key.model, key.signature, key.target, seen.status]:
+        if before := _verified_before(history, key, seen):
+            observed.insert(0, before)
+        elif history.first < position == debuts[key.model, key.signature, key.target, seen.status]:
             observed.insert(0, (history.first, None))
         for finding in history.follow(key, "status", observed, _status_is_worse, partial(_status_texts, row)):
             if finding.state != "fix" or _is_mended(finding, row):
                 yield finding
+
+
+def _verified_before(history: History, key: Key, first: Seen) -> tuple[int, Seen] | None:
+    """No other precision or device explains these statuses, and only for `cpu_only` another profile."""
+    if first.status not in ("no_reference", "cpu_only"):
+        return None
+    position, other = history.forerunner(key, same_profile=first.status == "cpu_only") or (0, None)
+    seen = other and history.tracks[other][position]
+    return (position, seen) if seen and seen.status in AGREEING_STATUSES else None
 
 
 def peer_findings(history: History) -> Iterator[Finding]:

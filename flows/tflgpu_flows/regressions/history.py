@@ -13,6 +13,7 @@ from tflgpu_flows.regressions.changes import Change, Finding, Kind
 from tflgpu_flows.regressions.decisions import Decision, pinned_run
 from tflgpu_flows.regressions.runs import StoredRun
 from tflgpu_flows.results.rows import Key, ModelRow
+from tflgpu_flows.results.statuses import severity
 from tflgpu_flows.results.store import Store
 
 _Value = TypeVar("_Value")
@@ -87,6 +88,26 @@ class History:
     @cached_property
     def head_rows(self) -> dict[Key, ModelRow]:
         return self.rows_of(self.head)
+
+    def forerunner(self, key: Key, same_profile: bool) -> tuple[int, Key] | None:
+        """The key that this one replaced when the matrix changed, with its last run. Of several, the best."""
+        debut, earlier = min(self.tracks[key]), []
+        for other in self._by_model[key.model, key.signature, key.target]:
+            track = self.tracks[other]
+            if min(track) < debut and (other.profile == key.profile or not same_profile):
+                if debut in track:  # The matrix only grew, and that key still shows what gets worse.
+                    return None
+                last = max(position for position in track if position < debut)
+                if not track[last].advisory:
+                    earlier.append((last, -severity(track[last].status), other))
+        return max(earlier)[::2] if earlier else None
+
+    @cached_property
+    def _by_model(self) -> dict[tuple[str, str, str], list[Key]]:
+        keys = defaultdict(list)
+        for key in self.tracks:
+            keys[key.model, key.signature, key.target].append(key)
+        return keys
 
     def rows_of(self, position: int) -> dict[Key, ModelRow]:
         return self.store.by_key(ModelRow, self.ids[position])

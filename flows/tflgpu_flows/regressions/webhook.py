@@ -2,6 +2,8 @@
 
 import html
 import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import httpx
 import tenacity
@@ -10,21 +12,33 @@ from tflgpu_flows.addresses import conceal
 from tflgpu_flows.progress import plain
 from tflgpu_flows.regressions.changes import Comparison
 from tflgpu_flows.regressions.formats import as_json, headline, labels
+from tflgpu_flows.results.rows import Key
 
 _ATTEMPTS, _TIMEOUT_SECONDS, _FIRST_PAUSE_SECONDS = 3, 10.0, 0.5
 _LINES, _LINE_LENGTH = 12, 280  # Slack cuts a message at 4,000 characters.
 
 
-def notify(url: str, comparison: Comparison, unverified: str = "") -> str | None:
-    """Posts a regression, a fix, or that nothing was verified. Returns why that failed, if it did."""
-    if not comparison.regressions and not comparison.fixes and not unverified:
+@dataclass(frozen=True)
+class Troubles:
+    """What is wrong with a run, whether or not it got worse."""
+
+    unverified: str = ""
+    failing: Mapping[Key, str] = field(default_factory=dict)  # With the cause.
+    missed: Sequence[str] = ()  # Earlier runs whose results were never posted.
+
+
+def notify(url: str, comparison: Comparison, troubles: Troubles | None = None) -> str | None:
+    """Posts unless all is well and nothing was fixed. Returns why that failed, if it did."""
+    troubles = troubles or Troubles()
+    if not (comparison.regressions or comparison.fixes or any(vars(troubles).values())):
         return None
-    payload = {"text": _text(comparison), "comparison": json.loads(as_json(comparison))}
-    if unverified:
-        payload |= {
-            "text": f"tflgpu: the run failed, as {unverified}\n{payload['text']}",
-            "error": unverified,
-        }
+    payload = {"text": _text(comparison, troubles), "comparison": json.loads(as_json(comparison))}
+    if troubles.unverified:
+        payload["error"] = troubles.unverified
+    if troubles.failing:
+        payload["failing"] = [key._asdict() | {"message": cause} for key, cause in troubles.failing.items()]
+    if troubles.missed:
+        payload["missed"] = troubles.missed
     return _send(url, payload)
 
 
@@ -63,15 +77,25 @@ def _post(url: str, payload: object) -> None:
         response.raise_for_status()
 
 
-def _text(comparison: Comparison) -> str:
+def _text(comparison: Comparison, troubles: Troubles) -> str:
     names = labels(comparison)
     newest_first = sorted(comparison.regressions, key=lambda change: change.since != comparison.head)
-    listed = [("New" if change.since == comparison.head else "Still", change) for change in newest_first]
-    listed += [("Fixed", change) for change in comparison.fixes]
-    lines = [f"{state}: {_quoted(f'{names[each.key]}: {each.message}')}" for state, each in listed[:_LINES]]
+    listed = [
+        ("New" if each.since == comparison.head else "Still", each.key, each.message) for each in newest_first
+    ]
+    regressed = {change.key for change in newest_first if change.kind == "status"}
+    listed += [("Failing", key, cause) for key, cause in troubles.failing.items() if key not in regressed]
+    listed += [("Fixed", change.key, change.message) for change in comparison.fixes]
+    lines = [f"{state}: {_quoted(f'{names[key]}: {message}')}" for state, key, message in listed[:_LINES]]
     if len(listed) > _LINES:
         lines.append(f"and {len(listed) - _LINES} more")
-    return "\n".join([f"tflgpu {headline(comparison, _quoted)}", *lines])
+    if troubles.missed:
+        lines.insert(0, f"No result was posted for the earlier runs {_quoted(', '.join(troubles.missed))}")
+    failures = [troubles.unverified] if troubles.unverified else []
+    if troubles.failing and not (regressed or failures):
+        failures.append(f"{len(troubles.failing)} of its models did")
+    first = [f"tflgpu: the run failed, as {cause}" for cause in failures]
+    return "\n".join([*first, f"tflgpu {headline(comparison, _quoted)}", *lines])
 
 
 def _quoted(text: str) -> str:

@@ -80,7 +80,7 @@ class _Remote:
             raise FileNotFoundError(redact(str(error))) from error
         except Exception as error:
             conceal_password(self._address, error)
-            raise OSError(explain(error)) from error
+            raise OSError(f"{self._shown}: {explain(error)}") from error
 
     def names(self, folder: str) -> list[str]:
         with contextlib.suppress(FileNotFoundError), self._at(folder) as (system, path):
