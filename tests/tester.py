@@ -202,6 +202,7 @@ def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
             for output in zip(actual, expected, wanted.may_be_off, strict=True):
                 assert_close(*output, tolerance, cases[name].half_floor * (engine.precision == "fp16"))
 
+    test.cases = cases
     return test
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from pathlib import Path
 
@@ -19,11 +20,12 @@ _LARGEST = 24_000  # Bytes. A larger seed is slower, and reaches no more code.
 
 
 def _rows():
-    """A table's test is parametrised by the table itself."""
+    """A table's test has its `cases`, or is parametrised by the table itself."""
     folder = Path(__file__).parents[1] / "ops"
     sys.path.append(str(folder))  # As pytest does.
     for path in sorted(folder.glob("test_*.py")):
         for test in vars(importlib.import_module(path.stem)).values():
+            yield from getattr(test, "cases", {}).values() if inspect.isfunction(test) else ()
             for mark in getattr(test, "pytestmark", ()):
                 if mark.name == "parametrize" and isinstance(mark.args[1], dict):
                     yield from mark.args[1].values()
