@@ -5,7 +5,7 @@
 
 Every table runs on the device in both schedules and both precisions, many cases to a build. `make test` runs
 the fp32 half of a `table_test` and the NumPy evaluator for a `host_test`; the rest is the slow device tier.
-There the gpu schedule's fp32 is that of a family of GPUs with small work-groups, unless a device is chosen.
+Unless a device is chosen, its gpu schedule runs fp32 as families of GPUs would, and fp16 on every third case.
 A case whose ops are all exact must equal the `xnnpack` kernel set, if that runs it.
 """
 
@@ -146,6 +146,17 @@ def _as_families(names):
     return turns
 
 
+def _plan(names, quick, slow):
+    """The batches of cases for each engine. PoCL takes five times as long over the gpu schedule's kernels."""
+    batches = {each: _batches(names, 1 if each == HOST else CASES_PER_BUILD) for each in (*quick, *slow)}
+    if slow and not os.environ.get("TFLGPU_TEST_DEVICE"):  # A chosen device gets every case, as itself.
+        batches[Engine("gpu", "fp16")] = _batches(names[::3], CASES_PER_BUILD)
+        if Engine("gpu") not in quick:
+            del batches[Engine("gpu")]
+        batches |= _as_families(names)
+    return batches
+
+
 def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
     """Runs the cases on the `quick` engines, and on the other `slow` ones in the slow tier.
 
@@ -176,12 +187,7 @@ def engines_test(cases, quick, steps=1, slow=FP32 + FP16):
         runs += (iter(model.run(arrays)) for arrays in inputs[:again])
         return {name: [[next(run) for _ in outputs[name]] for run in runs] for name in batch}
 
-    batches = {
-        engine: _batches(names, 1 if engine == HOST else CASES_PER_BUILD) for engine in (*quick, *slow)
-    }
-    if Engine("gpu") in slow and not os.environ.get("TFLGPU_TEST_DEVICE"):  # A chosen device is itself.
-        batches = {each: batches[each] for each in batches if each != Engine("gpu") or each in quick}
-        batches |= _as_families(names)
+    batches = _plan(names, quick, slow)
     rows = [
         pytest.param(
             name, batch, engine, id=f"{engine}-{name}", marks=[pytest.mark.slow] * (engine not in quick)
