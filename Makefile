@@ -86,6 +86,8 @@ $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tflgpu needs Python 3.11 or newer: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.[$(EXTRAS)]'
+	@# Where Python may not write bytecode, each worker would compile the source anew.
+	$(BIN)/python -m compileall -q tflgpu_core flows kernels
 	touch $@
 
 .PHONY: gpu-bundle gpu-report

@@ -29,7 +29,7 @@ class Engine:
 
     def __str__(self):
         if self.family:
-            return f"{self.family}-{self.limit}"
+            return f"{self.family}-{self.limit}-{self.precision}"
         return f"{self.schedule}-{self.precision}" if self.schedule else "host"
 
     def load(self, transformed, device):

@@ -5,7 +5,7 @@
 
 Every table runs on the device in both schedules and both precisions, many cases to a build. `make test` runs
 the fp32 half of a `table_test` and the NumPy evaluator for a `host_test`; the rest is the slow device tier.
-Unless a device is chosen, its gpu schedule runs fp32 as families of GPUs would, and fp16 on every third case.
+Unless a device is chosen, its gpu schedule runs each case once, as one of the families of GPUs would.
 A case whose ops are all exact must equal the `xnnpack` kernel set, if that runs it.
 """
 
@@ -13,7 +13,7 @@ import functools
 import os
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -137,12 +137,14 @@ def _batches(names, size):
 
 
 def _as_families(names):
-    """The families take turns at the cases, since each at all of them takes an hour."""
+    """The families take turns at the cases, since each at all of them takes hours. Every third is in fp16."""
     if os.environ.get("TFLGPU_TEST_FAMILIES") == "all":
         return dict.fromkeys(AS_FAMILIES, _batches(names, CASES_PER_BUILD))
     turns = {}
-    for turn, batch in enumerate(_batches(names, CASES_PER_FAMILY), zlib.crc32(repr(names[:1]).encode())):
-        turns.setdefault(AS_FAMILIES[turn % len(AS_FAMILIES)], []).append(batch)
+    for precision, own in (("fp16", names[::3]), ("fp32", [name for i, name in enumerate(names) if i % 3])):
+        for turn, batch in enumerate(_batches(own, CASES_PER_FAMILY), zlib.crc32(repr(own[:1]).encode())):
+            engine = replace(AS_FAMILIES[turn % len(AS_FAMILIES)], precision=precision)
+            turns.setdefault(engine, []).append(batch)
     return turns
 
 
@@ -150,9 +152,7 @@ def _plan(names, quick, slow):
     """The batches of cases for each engine. PoCL takes five times as long over the gpu schedule's kernels."""
     batches = {each: _batches(names, 1 if each == HOST else CASES_PER_BUILD) for each in (*quick, *slow)}
     if slow and not os.environ.get("TFLGPU_TEST_DEVICE"):  # A chosen device gets every case, as itself.
-        batches[Engine("gpu", "fp16")] = _batches(names[::3], CASES_PER_BUILD)
-        if Engine("gpu") not in quick:
-            del batches[Engine("gpu")]
+        batches = {each: batches[each] for each in batches if each in quick or each.schedule != "gpu"}
         batches |= _as_families(names)
     return batches
 
