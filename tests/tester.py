@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from engines import AS_FAMILIES, FP16, FP32, HOST, Engine, stored_inside, to_half, transform_wholly
+from engines import AS_FAMILIES, FP16, FP32, HOST, stored_inside, to_half, transform_wholly
 from models import ModelBuilder
 from tflgpu_core.errors import InterpreterError
 from tflgpu_core.planning.plan import make_plan
