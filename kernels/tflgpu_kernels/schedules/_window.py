@@ -17,9 +17,8 @@ from tflgpu_kernels.schedules.render import render
 # Wider windows are looped over, not unrolled.
 _MAX_UNROLLED_WIDTH = 9
 _GPU_ITEMS_PER_CORE = 512
-_GPU_LOADS_PER_SUM = (
-    2  # A compiler issues all loads of an unrolled window first, and holds them in registers.
-)
+# A compiler issues all loads of an unrolled window first, and holds them in registers.
+_GPU_LOADS_PER_SUM = 2
 
 
 def strip_starts(width: int, strip: int) -> list[int]:
