@@ -1,5 +1,6 @@
 """Fixtures for every test. TFLGPU_TEST_DEVICE picks the OpenCL device, as `--device` does."""
 
+import gc
 import os
 
 import numpy as np
@@ -13,6 +14,16 @@ from tflgpu_core.targets.opencl.runtime.devices import choose_device
 os.environ["TFLGPU_ADAPTER_DIR"] = str(software_folder())
 # Tests patch the compiler, which no key can know of. The tests of this cache switch it on again.
 os.environ["TFLGPU_MODEL_CACHE_MIB"] = "0"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk the 20,000 cases.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """The launcher of workers starts afresh whenever the environment changes."""
+    os.environ["PYTEST_CURRENT_TEST"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """The ways in which a test runs a model that is wholly lowered: in NumPy, or on the device."""
 
+import os
 from dataclasses import dataclass, replace
 from unittest import mock
 
@@ -12,11 +13,25 @@ from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.planning.transform import transform
 from tflgpu_core.targets.base import Delegation, Target
 from tflgpu_core.targets.opencl import executable
-from tflgpu_core.targets.opencl.runtime import direct
+from tflgpu_core.targets.opencl.runtime import binaries, direct
 from tflgpu_core.targets.opencl.runtime.program import traits_of
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_kernels.schedules.families import FAMILIES
+
+
+def unoptimised_stand_in(schedule):
+    """PoCL only stands in for a GPU, and builds that schedule three times faster without its optimiser.
+
+    The cpu schedule, real models and a device that TFLGPU_TEST_DEVICE names are built as users build them.
+    """
+    usual = binaries.build_options
+
+    def options(device):
+        stands_in = device.platform.name == "Portable Computing Language" and schedule == "gpu"
+        return usual(device) + ["-cl-opt-disable"] * (stands_in and "TFLGPU_TEST_DEVICE" not in os.environ)
+
+    return mock.patch.object(binaries, "build_options", options)
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,7 @@ class Engine:
         with (
             mock.patch.object(executable, "traits_of", describe),
             mock.patch.object(direct, "work_group_limit", limit),
+            unoptimised_stand_in(self.schedule),
         ):
             return OpenCl(device, BuildOptions(self.precision, self.schedule)).build(transformed)
 

@@ -1,11 +1,14 @@
 """Runs the command line as a user does."""
 
+import atexit
 import contextlib
+import functools
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,11 +36,26 @@ def environment(home, **extra):
     return inherited | {"PREFECT_HOME": str(home / "prefect"), "XDG_CACHE_HOME": str(home / "cache"), **extra}
 
 
+def _environment_for(command, home, extra):
+    """Flows report to the shared Prefect server. With `PREFECT_API_URL=None` one starts its own."""
+    if "PREFECT_API_URL" not in extra and command[1:2] in (["run"], ["convert"]):
+        extra = extra | {"PREFECT_API_URL": shared_server()}
+    return environment(home, **{name: value for name, value in extra.items() if value is not None})
+
+
+@functools.cache
+def shared_server():
+    """A server's start costs more than most runs, so one lasts as long as the tests do."""
+    atexit.register((stack := contextlib.ExitStack()).close)
+    return stack.enter_context(prefect_server(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+
+
 def tflgpu(*arguments, home, program=TFLGPU, **extra):
+    command = [program, *map(str, arguments)]
     done = subprocess.run(
-        [program, *map(str, arguments)],
+        command,
         cwd=home,
-        env=environment(home, **extra),
+        env=_environment_for(command, home, extra),
         capture_output=True,
         text=True,
         timeout=1500,
@@ -49,12 +67,13 @@ def tflgpu(*arguments, home, program=TFLGPU, **extra):
 @contextlib.contextmanager
 def started(*command, home, log="log.txt", **extra):
     """A process of ours in the background, with its output in a file."""
+    command = list(map(str, command))
     with (
         (home / log).open("a") as file,
         subprocess.Popen(
-            list(map(str, command)),
+            command,
             cwd=home,
-            env=environment(home, **extra),
+            env=_environment_for(command, home, extra),
             stdout=file,
             stderr=file,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell ignores it.
@@ -68,7 +87,7 @@ def started(*command, home, log="log.txt", **extra):
 
 @contextlib.contextmanager
 def prefect_server(home, **extra):
-    """Its address. Runs that share it are spared a server's start each."""
+    """The address of a server for one test's own records or settings."""
     with mock.patch.dict(os.environ, environment(home, **extra), clear=True), contextlib.ExitStack() as stack:
         os.environ.update(NO_TELEMETRY)
         url = stack.enter_context(temporary_server())
@@ -140,12 +159,18 @@ def is_running(pid):
         return False
 
 
-def task_runs(api, count):
-    """The task runs of a Prefect server by name, once it has recorded the end of that many."""
+def in_shared_server(kind, run_id):
+    """What the shared server holds of one run: its `flow_runs`, `task_runs` or `artifacts`."""
+    with prefect_api(shared_server()) as api:
+        return api.post(f"/{kind}/filter", json={"flow_runs": {"name": {"any_": [run_id]}}}).json()
+
+
+def task_runs(run_id, count):
+    """A run's task runs by name, once the shared server has recorded the end of that many."""
     found = {}
 
     def have_ended():
-        found.update({task["name"]: task for task in api.post("/task_runs/filter", json={}).json()})
+        found.update({task["name"]: task for task in in_shared_server("task_runs", run_id)})
         return sum(task["state_type"] in ("COMPLETED", "FAILED") for task in found.values()) >= count
 
     wait_until(have_ended, seconds=60, pause=0.5)

@@ -8,7 +8,7 @@ import pandas as pd
 import psutil
 import pytest
 
-from commands import TFLGPU, free_port, prefect_server, scaling_model, started, tflgpu, wait_until
+from commands import TFLGPU, free_port, scaling_model, started, tflgpu, wait_until
 from nights import Nights
 from servers import ftp_store, webhook_server
 from tflgpu_flows.config.run_config import resolve_config
@@ -28,12 +28,6 @@ if not {{"tflgpu_core.workers._child", "tflgpu_flows.pipeline.watchdog"}} & set(
     module.{function} = planted
 """
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with prefect_server(tmp_path_factory.mktemp("prefect")) as url:
-        yield url
 
 
 @pytest.fixture
@@ -83,22 +77,22 @@ def test_a_run_that_cannot_start_says_so(tmp_path, zoo, hook, models, more, caus
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_posted_with_its_folder(tmp_path, zoo, hook, api):
+def test_a_full_disk_is_posted_with_its_folder(tmp_path, zoo, hook):
     is_a_row = (
         "'results/models' in os.readlink(f'/proc/self/fd/{arguments[0]}') and os.listdir('results/runs')[1:]"
     )
     extra = planting(tmp_path, "paths", "os.fsync", f"{is_a_row} and open('/dev/full', 'wb', 0).write(b'x')")
-    done = tflgpu("run", "zoo.toml", home=tmp_path, PREFECT_API_URL=api, **extra)
+    done = tflgpu("run", "zoo.toml", home=tmp_path, **extra)
     (post,) = hook.posts
     assert done.returncode == 2 and "No space left" in post["error"] and "results/models" in post["error"]
 
 
 @pytest.mark.slow
-def test_a_model_that_has_always_failed_is_posted_until_it_is_expected_to(tmp_path, zoo, hook, api):
+def test_a_model_that_has_always_failed_is_posted_until_it_is_expected_to(tmp_path, zoo, hook):
     (tmp_path / "bad.tflite").write_bytes(b"not a model")
     for expectation in ("", "", ', expected_status = "invalid"'):
         zoo(f'{{ path = "scale.tflite" }}, {{ path = "bad.tflite"{expectation} }}')
-        done = tflgpu("run", "zoo.toml", home=tmp_path, PREFECT_API_URL=api)
+        done = tflgpu("run", "zoo.toml", home=tmp_path)
         assert done.returncode == (not expectation)
     assert [[each["model"] for each in post["failing"]] for post in hook.posts] == [["bad"]] * 2
     assert (
@@ -108,12 +102,10 @@ def test_a_model_that_has_always_failed_is_posted_until_it_is_expected_to(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_before_it_publishes_is_posted_and_then_resumed(tmp_path, zoo, hook, api):
+def test_a_run_that_is_killed_before_it_publishes_is_posted_and_then_resumed(tmp_path, zoo, hook):
     zoo('{ path = "scale.tflite", keep_on_cpu = ["MUL"] }')
     extra = planting(tmp_path, "pipeline.outcome", "judge_run", KILL)
-    assert (
-        tflgpu("run", "zoo.toml", home=tmp_path, PREFECT_API_URL=api, **extra).returncode == -signal.SIGKILL
-    )
+    assert tflgpu("run", "zoo.toml", home=tmp_path, **extra).returncode == -signal.SIGKILL
     wait_until(lambda: hook.posts)
     assert "killed outright" in hook.posts[0]["error"]
     assert (
@@ -127,14 +119,14 @@ def test_a_run_that_is_killed_before_it_publishes_is_posted_and_then_resumed(tmp
 
 
 @pytest.mark.slow
-def test_the_next_night_tells_of_one_that_could_post_nothing(tmp_path, zoo, hook, api):
+def test_the_next_night_tells_of_one_that_could_post_nothing(tmp_path, zoo, hook):
     """As after a power cut. That night passes, so nothing else would be posted."""
     extra = planting(tmp_path, "results.store", "Store.compact", KILL)
-    tflgpu("run", "zoo.toml", home=tmp_path, PREFECT_API_URL=api, **extra)
+    tflgpu("run", "zoo.toml", home=tmp_path, **extra)
     wait_until(lambda: hook.posts)
     (lost,) = pd.read_parquet(tmp_path / "results/runs").run_id
     for _ in range(2):
-        assert tflgpu("run", "zoo.toml", home=tmp_path, PREFECT_API_URL=api).returncode == 0
+        assert tflgpu("run", "zoo.toml", home=tmp_path).returncode == 0
     assert [post.get("missed") for post in hook.posts] == [None, [lost]] and lost in hook.posts[1]["text"]
 
 
@@ -152,16 +144,16 @@ def test_a_killed_night_and_a_killed_schedule_are_posted(tmp_path, zoo, hook):
 
 
 @pytest.mark.slow
-def test_a_regression_stands_when_the_zoo_file_is_renamed(tmp_path, zoo, hook, api):
+def test_a_regression_stands_when_the_zoo_file_is_renamed(tmp_path, zoo, hook):
     both = (
         '{{ path = "scale.tflite" }}, {{ path = "scale.tflite", name = "other", keep_on_cpu = [{}] }}'.format
     )
     zoo(both(""))
-    assert tflgpu("run", "zoo.toml", home=tmp_path, PREFECT_API_URL=api).returncode == 0
+    assert tflgpu("run", "zoo.toml", home=tmp_path).returncode == 0
     (tmp_path / "zoo.toml").unlink()
     zoo(both('"MUL"'), name="nightly.toml")
     for state in ("New", "Still"):
-        done = tflgpu("run", "nightly.toml", home=tmp_path, PREFECT_API_URL=api)
+        done = tflgpu("run", "nightly.toml", home=tmp_path)
         assert done.returncode == 1 and f"{state}: `other" in hook.posts[-1]["text"]
 
 

@@ -22,8 +22,6 @@ from commands import (
     free_port,
     is_running,
     large_sum,
-    prefect_api,
-    prefect_server,
     read_tables,
     scaling_model,
     started,
@@ -35,12 +33,6 @@ from tflgpu_core.tflite.synthetic import recurrent_model
 
 pytestmark = pytest.mark.slow
 DASK = Path(sys.executable).with_name("dask")
-
-
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with prefect_server(tmp_path_factory.mktemp("server")) as url:
-        yield url
 
 
 @pytest.fixture
@@ -75,7 +67,7 @@ def hung_child(cluster, run):
     return int(cluster.pid_file.read_text())
 
 
-def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, api):
+def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home):
     workers = [cluster.add_worker(name, "--resources=GPU=1") for name in ("first", "second")]
     np.save(home / "x.npy", np.arange(16, dtype=np.float32).reshape(1, 16))
     names = ["a", "hangs_once", "b", "c"]
@@ -88,7 +80,7 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
     models += '[[models]]\npath = "sum.tflite"\n[[models]]\npath = "missing.tflite"'
     (home / "zoo.toml").write_text(f'matrix.precisions = ["fp16"]\n{models}')
     command = TFLGPU, "run", "zoo.toml", f"--dask={cluster.address}", "--benchmark-seconds=0.02"
-    with started(*command, home=home, PREFECT_API_URL=api) as run:
+    with started(*command, home=home) as run:
         hung = hung_child(cluster, run)
         (victim,) = {each.pid for each in workers} & {each.pid for each in psutil.Process(hung).parents()}
         os.kill(victim, signal.SIGKILL)
@@ -106,8 +98,7 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
     report = json.loads((home / "results" / wrong.diagnosis_path / "diagnosis.json").read_text())
     assert Path(report["reproducer"]) == home / "results" / wrong.reproducer_path
     assert Path(report["reproducer"]).exists()
-    with prefect_api(api) as client:
-        states = {name: task["state_name"] for name, task in task_runs(client, count=35).items()}
+    states = {name: task["state_name"] for name, task in task_runs(wrong.run_id, count=35).items()}
     assert [
         states[f"{stage} sum (opencl, full, fp16)"]
         for stage in ("compile", "validate", "diagnose", "dispatch")
@@ -117,23 +108,23 @@ def test_a_worker_that_is_killed_costs_no_row_and_doubles_none(cluster, home, ap
     )
 
 
-def test_both_targets_run_on_a_cluster(cluster, home, api):
+def test_both_targets_run_on_a_cluster(cluster, home):
     adapter = adapter_or_skip()
     cluster.add_worker("only")
     options = f"--dask={cluster.address}", "--target=opencl,litert-gpu", "--benchmark-seconds=0.02"
-    done = tflgpu("run", "scale.tflite", *options, home=home, PREFECT_API_URL=api)
+    done = tflgpu("run", "scale.tflite", *options, home=home)
     assert done.returncode == 0, done.stdout + done.stderr
     tables = read_tables(home / "results")
     assert sorted(tables.latency.target) == ["litert-gpu", "opencl"]
     assert (tables.models.status.tolist(), tables.runs.adapter.tolist()) == (["passed"] * 2, [adapter.name])
 
 
-def test_conversions_run_on_a_cluster_and_bring_their_files_back(cluster, home, api):
+def test_conversions_run_on_a_cluster_and_bring_their_files_back(cluster, home):
     adapter = adapter_or_skip()
     cluster.add_worker("only")
     (home / "lstm.tflite").write_bytes(recurrent_model("lstm", steps=2, batch=1, inputs=4, cells=4))
     options = f"--dask={cluster.address}", "--convert", "--benchmark-seconds=0"
-    done = tflgpu("run", "lstm.tflite", "missing.tflite", *options, home=home, PREFECT_API_URL=api)
+    done = tflgpu("run", "lstm.tflite", "missing.tflite", *options, home=home)
     assert done.returncode == 1, done.stdout + done.stderr
     rows = read_tables(home / "results").conversions.set_index("model")
     assert rows.status.to_dict() == {"lstm": "converted", "missing": "invalid"}
@@ -142,12 +133,12 @@ def test_conversions_run_on_a_cluster_and_bring_their_files_back(cluster, home, 
     assert len(np.load(home / "results" / rows.state_path["lstm"])) == 2
 
 
-def test_a_worker_that_comes_back_at_its_old_address_is_enlisted_again(cluster, home, api):
+def test_a_worker_that_comes_back_at_its_old_address_is_enlisted_again(cluster, home):
     port = f"--worker-port={free_port()}"
     worker = cluster.add_worker("before", port)
     (home / "scale.tflite").rename(home / "hangs_once.tflite")
     command = TFLGPU, "run", "hangs_once.tflite", f"--dask={cluster.address}", "--benchmark-seconds=0"
-    with started(*command, home=home, PREFECT_API_URL=api) as run:
+    with started(*command, home=home) as run:
         hung_child(cluster, run)
         worker.kill()
         cluster.add_worker("after", port)
@@ -171,7 +162,7 @@ def test_a_killed_coordinator_leaves_no_child_on_the_cluster_and_resumes(cluster
     assert "no OpenCL device matches '99'" in done.stderr
 
 
-def test_runs_are_written_to_and_compared_from_s3(home, api):
+def test_runs_are_written_to_and_compared_from_s3(home):
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
     access = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_ENDPOINT_URL": endpoint}
@@ -189,7 +180,7 @@ def test_runs_are_written_to_and_compared_from_s3(home, api):
         for more in ("", 'keep_on_cpu = ["MUL"]'):
             (home / "zoo.toml").write_text(entry + more)
             options = f"--out={out}", "--benchmark-seconds=0.02", "--convert"
-            done = tflgpu("run", "zoo.toml", *options, home=home, PREFECT_API_URL=api, **access)
+            done = tflgpu("run", "zoo.toml", *options, home=home, **access)
             assert done.returncode == 0 and f"Dashboard: {out}/report/index.html" in done.stderr, done.stderr
         done = tflgpu("diff", out, "--json", home=home, **access)
         storage = {"key": "test", "secret": "test", "endpoint_url": endpoint}

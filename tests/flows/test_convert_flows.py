@@ -12,9 +12,8 @@ from adapter import adapter_or_skip, no_adapter
 from commands import (
     PLANTED,
     TFLGPU,
+    in_shared_server,
     is_running,
-    prefect_api,
-    prefect_server,
     read_tables,
     scaling_model,
     squeezing_model,
@@ -31,18 +30,12 @@ from zoos import serving, sha, table, write, zipped
 LSTM = recurrent_model("lstm", steps=2, batch=1, inputs=4, cells=4)
 
 
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    with prefect_server(tmp_path_factory.mktemp("server")) as url:
-        yield url
-
-
 @pytest.fixture
-def command(tmp_path, api):
-    return partial(tflgpu, home=tmp_path, PREFECT_API_URL=api, PYTHONPATH=PLANTED)
+def command(tmp_path):
+    return partial(tflgpu, home=tmp_path, PYTHONPATH=PLANTED)
 
 
-def test_a_batch_converts_what_it_can_with_a_task_and_a_row_for_each_model(command, tmp_path, api):
+def test_a_batch_converts_what_it_can_with_a_task_and_a_row_for_each_model(command, tmp_path):
     files = {"v1/m.tflite": squeezing_model(), "v2/m.tflite": scaling_model(), "text.tflite": b"No model."}
     files |= {"converter_crash.tflite": LSTM, "b.task": zipped({"lstm.tflite": LSTM, "labels.txt": "cat"})}
     write(tmp_path / "in", files)
@@ -69,9 +62,8 @@ def test_a_batch_converts_what_it_can_with_a_task_and_a_row_for_each_model(comma
     assert zipfile.ZipFile(out / "b.task").namelist() == ["lstm.tflite", "labels.txt"]
     assert all((tmp_path / "in" / name).read_bytes() == content for name, content in files.items())
     assert "text (fp32): invalid: not a TFLite model" in done.stdout and "2 converted" in done.stdout
-    with prefect_api(api) as client:
-        tasks = task_runs(client, count=7)
-        (flow,) = client.post("/flow_runs/filter", json={}).json()
+    tasks = task_runs(rows.run_id.iloc[0], count=7)
+    (flow,) = in_shared_server("flow_runs", rows.run_id.iloc[0])
     failed = {name for name, task in tasks.items() if task["state_type"] == "FAILED"}
     assert failed == {"convert text (fp32)", "convert converter_crash (fp32)"}
     assert {f"convert {name} (fp32)" for name in rows.index} <= tasks.keys()
@@ -137,10 +129,10 @@ def test_a_gated_zoo_carries_conversions_and_trips_when_one_stops_working(comman
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_while_it_converts_resumes_with_what_is_left(command, tmp_path, api):
+def test_a_run_that_is_killed_while_it_converts_resumes_with_what_is_left(command, tmp_path):
     write(tmp_path, {"a.tflite": squeezing_model(), "converter_hangs_once.tflite": squeezing_model()})
     pid_file = tmp_path / "hung.pid"
-    planted = {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": str(pid_file), "PREFECT_API_URL": api}
+    planted = {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": str(pid_file)}
     arguments = (
         "run",
         "a.tflite",
@@ -161,10 +153,10 @@ def test_a_run_that_is_killed_while_it_converts_resumes_with_what_is_left(comman
 
 @pytest.mark.slow
 @pytest.mark.parametrize("out", ["gpu", "new.tflite"])
-def test_a_conversion_that_is_stopped_ends_its_worker_and_writes_no_model(tmp_path, api, out):
+def test_a_conversion_that_is_stopped_ends_its_worker_and_writes_no_model(tmp_path, out):
     write(tmp_path, {"converter_hang.tflite": LSTM})
     pid_file = tmp_path / "hung.pid"
-    planted = {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": str(pid_file), "PREFECT_API_URL": api}
+    planted = {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": str(pid_file)}
     arguments = "convert", "converter_hang.tflite", f"--out={out}", "--profile=classic"
     with started(TFLGPU, *arguments, home=tmp_path, **planted) as process:
         wait_until(lambda: process.poll() is not None or (pid_file.exists() and pid_file.read_text()))

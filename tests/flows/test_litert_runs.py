@@ -5,24 +5,17 @@ import json
 import pytest
 
 from adapter import adapter_or_skip, no_adapter
-from commands import prefect_server, read_tables, scaling_model, tflgpu
+from commands import read_tables, scaling_model, tflgpu
 from models import ModelBuilder
 from tflgpu_core.tflite.synthetic import recurrent_model
 
 
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    adapter_or_skip()
-    with prefect_server(tmp_path_factory.mktemp("server")) as url:
-        yield url
-
-
 @pytest.fixture
-def run(tmp_path, api):
+def run(tmp_path):
+    adapter_or_skip()
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text("import pyopencl\npyopencl.get_platforms = list\n")
-    extra = {"PREFECT_API_URL": api, "PYTHONPATH": str(site)}
-    return lambda *arguments: tflgpu("run", *arguments, home=tmp_path, **extra)
+    return lambda *arguments: tflgpu("run", *arguments, home=tmp_path, PYTHONPATH=str(site))
 
 
 def chain(*names, shape=(2, 8)):

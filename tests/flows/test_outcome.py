@@ -2,7 +2,7 @@
 
 import pytest
 
-from commands import prefect_server, read_tables, scaling_model, tflgpu
+from commands import read_tables, scaling_model, tflgpu
 from models import ModelBuilder
 from servers import webhook_server
 from tflgpu_flows.config.run_config import resolve_config
@@ -68,7 +68,7 @@ def test_the_summary_tells_of_disputes_hazards_and_bound_dimensions(tmp_path, ca
 @pytest.mark.slow
 def test_carried_and_resumed_rows_count_at_the_gate(tmp_path, device):
     (tmp_path / "scale.tflite").write_bytes(scaling_model())
-    with prefect_server(tmp_path) as api, webhook_server() as hook:
+    with webhook_server() as hook:
 
         def night(name, keys, *options):
             (tmp_path / "zoo.toml").write_text(f"""
@@ -78,7 +78,7 @@ def test_carried_and_resumed_rows_count_at_the_gate(tmp_path, device):
                 matrix.devices = [{device.index}]
                 models = [{{ path = "scale.tflite", {keys} }}]
             """)
-            return tflgpu("run", "zoo.toml", *options, home=tmp_path, PREFECT_API_URL=api)
+            return tflgpu("run", "zoo.toml", *options, home=tmp_path)
 
         on_cpu = 'keep_on_cpu = ["MUL"]'
         for done in (night("a", on_cpu), night("a", on_cpu), night("a", on_cpu, "--resume")):
@@ -96,12 +96,11 @@ def test_shapes_and_the_memory_limit_reach_the_workers(tmp_path, device):
     x = m.input((1, -1), name="audio")
     (tmp_path / "m.tflite").write_bytes(m.build(m.op("MUL", x, 1.25, shape=x.shape)))
     common = "m.tflite", "--input-shape=audio=1,300", f"--device={device.index}"
-    with prefect_server(tmp_path) as api:
-        done = tflgpu("run", *common, "--benchmark-seconds=0", home=tmp_path, PREFECT_API_URL=api)
-        assert done.returncode == 0 and "as [1, 300]" in done.stdout
-        assert read_tables(tmp_path / "results").models.input_shapes[0][0].tolist() == [1, 300]
-        done = tflgpu("run", *common, "--memory-limit=20MB", home=tmp_path, PREFECT_API_URL=api)
-        assert done.returncode == 1 and "1 error" in done.stdout and "memory" in done.stdout
+    done = tflgpu("run", *common, "--benchmark-seconds=0", home=tmp_path)
+    assert done.returncode == 0 and "as [1, 300]" in done.stdout
+    assert read_tables(tmp_path / "results").models.input_shapes[0][0].tolist() == [1, 300]
+    done = tflgpu("run", *common, "--memory-limit=20MB", home=tmp_path)
+    assert done.returncode == 1 and "1 error" in done.stdout and "memory" in done.stdout
     for command in (["bench", "--seconds=0"], ["diagnose"]):
         done = tflgpu(*command, *common, "--json", home=tmp_path)
         assert done.returncode == 0 and "as [1, 300]" in done.stdout

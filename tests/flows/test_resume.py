@@ -11,7 +11,6 @@ from commands import (
     TFLGPU,
     descendants_of,
     is_running,
-    prefect_server,
     read_tables,
     scaling_model,
     started,
@@ -36,9 +35,8 @@ VARYING = (
 
 
 @pytest.fixture(scope="module")
-def settings(tmp_path_factory):
-    with prefect_server(tmp_path_factory.mktemp("server")) as url:
-        yield {"PREFECT_API_URL": url, "PYTHONPATH": PLANTED, "PLANTED_PID_FILE": "hung.pid"}
+def settings():
+    return {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": "hung.pid"}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Whole runs, with real Prefect and a real device. Each costs a server's start, so they are few."""
+"""Whole runs, with real Prefect and a real device."""
 
 import hashlib
 import json
@@ -34,7 +34,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def mixed(home, device, small_model):
-    """A run over good models, bad files and planted faults."""
+    """A run over good models, bad files and planted faults, which starts its own Prefect server."""
     custom, where = ModelBuilder(), ModelBuilder()
     relu = custom.op("RELU", custom.input((1, 4)), shape=(1, 4))
     files = dict.fromkeys(FAULTS, scaling_model()) | {
@@ -61,7 +61,9 @@ def mixed(home, device, small_model):
         "--jobs=3",
     ]
     planted = {"PYTHONPATH": PLANTED, "PLANTED_PID_FILE": str(home / "hung.pid")}
-    done = tflgpu("run", "models", "missing.tflite", "more.toml", *options, home=home, **planted)
+    done = tflgpu(
+        "run", "models", "missing.tflite", "more.toml", *options, home=home, PREFECT_API_URL=None, **planted
+    )
     assert done.returncode == 1, done.stderr
     tables = read_tables(home / "mixed")
     return SimpleNamespace(done=done, row=tables.models.set_index("model").loc, **vars(tables))

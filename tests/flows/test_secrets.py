@@ -89,6 +89,7 @@ def world(tmp_path):
         said = []
 
         def call(*arguments, **extra):
+            extra = {"PREFECT_API_URL": None} | extra  # Its own server's database is searched too.
             with started(TFLGPU, *arguments, home=tmp_path, log=f"said-{len(said)}.txt", **extra) as process:
                 process.wait(600)
             said.append((tmp_path / f"said-{len(said)}.txt").read_text())

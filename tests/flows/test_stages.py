@@ -5,11 +5,26 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from commands import PLANTED, prefect_api, prefect_server, scaling_model, task_runs, tflgpu
+from commands import (
+    PLANTED,
+    in_shared_server,
+    prefect_api,
+    read_tables,
+    scaling_model,
+    shared_server,
+    task_runs,
+    tflgpu,
+)
 from servers import running
 
 pytestmark = pytest.mark.slow
 TO_THE_VERDICT = ("parse", "reference", "transform", "compile", "validate")
+
+
+def logs_of(run_id):
+    (flow,) = in_shared_server("flow_runs", run_id)
+    with prefect_api(shared_server()) as api:
+        return api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow["id"]]}}}).json()
 
 
 @pytest.fixture(scope="module")
@@ -19,19 +34,15 @@ def seen(tmp_path_factory, device):
     names = "good", "wrong_kernel", "driver_crash"
     for name in names:
         (home / f"{name}.tflite").write_bytes(scaling_model())
-    with prefect_server(home) as url, prefect_api(url) as api:
-        options = "--benchmark-seconds=0.01", f"--device={device.index}"
-        done = tflgpu(
-            "run",
-            *(f"{name}.tflite" for name in names),
-            *options,
-            home=home,
-            PREFECT_API_URL=url,
-            PYTHONPATH=PLANTED,
-        )
-        assert done.returncode == 1, done.stderr
-        tasks = task_runs(api, count=16)
-        logs, artifacts = (api.post(f"/{kind}/filter", json={}).json() for kind in ("logs", "artifacts"))
+    options = "--benchmark-seconds=0.01", f"--device={device.index}"
+    done = tflgpu("run", *(f"{name}.tflite" for name in names), *options, home=home, PYTHONPATH=PLANTED)
+    assert done.returncode == 1, done.stderr
+    (run_id,) = read_tables(home / "results").runs.run_id
+    tasks, logs, artifacts = (
+        task_runs(run_id, count=16),
+        logs_of(run_id),
+        in_shared_server("artifacts", run_id),
+    )
     return {"tasks": tasks, "logs": logs, "artifacts": artifacts, "stderr": done.stderr, "home": home}
 
 
@@ -91,15 +102,14 @@ def test_a_download_is_a_task_that_is_retried_only_if_that_may_help(tmp_path, de
             self.end_headers()
             self.wfile.write(scaling_model())
 
-    with prefect_server(tmp_path) as url, prefect_api(url) as api:
-        with running(HTTPServer(("127.0.0.1", 0), Flaky)) as host:
-            urls = [f"http://{host.place}/{name}.tflite?token=hush" for name in ("flaky", "gone")]
-            options = "--benchmark-seconds=0", f"--device={device.index}"
-            done = tflgpu("run", *urls, *options, home=tmp_path, PREFECT_API_URL=url)
-        tasks, logs = task_runs(api, count=8), api.post("/logs/filter", json={}).text
+    with running(HTTPServer(("127.0.0.1", 0), Flaky)) as host:
+        urls = [f"http://{host.place}/{name}.tflite?token=hush" for name in ("flaky", "gone")]
+        done = tflgpu("run", *urls, "--benchmark-seconds=0", f"--device={device.index}", home=tmp_path)
+    (run_id,) = read_tables(tmp_path / "results").runs.run_id
+    tasks, logs = task_runs(run_id, count=8), logs_of(run_id)
     assert "1 passed, 1 error" in done.stdout and "Traceback" not in done.stderr
     assert asked == ["/flaky.tflite", "/flaky.tflite", "/gone.tflite"]
     flaky, gone = (tasks[f"download http://{host.place}/{name}.tflite"] for name in ("flaky", "gone"))
     assert (flaky["state_name"], flaky["run_count"]) == ("Completed", 2)
     assert (gone["state_name"], gone["run_count"]) == ("Failed", 1) and "404" in gone["state"]["message"]
-    assert "hush" not in logs + json.dumps(tasks)
+    assert logs and "hush" not in json.dumps([logs, tasks])

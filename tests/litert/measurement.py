@@ -62,9 +62,9 @@ class Bench(contextlib.ExitStack):
             return Measurement(stage, error.message)
 
     def _start(self):
-        """The worker must find this module. A constant environment lets one launcher fork them all."""
+        """The worker must find this module."""
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])]))
-        with mock.patch.dict(os.environ, PYTHONPATH=paths, PYTEST_CURRENT_TEST=""):
+        with mock.patch.dict(os.environ, PYTHONPATH=paths):
             preload(validate.__module__, LiteRtGpu.__module__)
             return self.enter_context(Worker(_Trial(self._target), _SECONDS))
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tflgpu_core.errors import InvalidModelError, StageError, one_line
+from tflgpu_core.workers._launcher import launcher
 from tflgpu_core.workers.resources import MEMORY_COMPLAINT, anonymous_bytes, out_of_memory
 
 _PR_SET_PDEATHSIG = 1
@@ -33,26 +34,31 @@ _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 def _launch(requests: socket.socket, preloaded: list[str]) -> int:
     """Returns in each child, with the descriptor of its connection."""
+    gc.disable()  # Imports leave little garbage.
     for module in preloaded:
         with contextlib.suppress(Exception):  # The child that needs it reports why.
             importlib.import_module(module)
     gc.freeze()  # A collection would make each child copy every page.
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 3)[1]:
-        connection, lifeline, log = descriptors
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+        connection, lifeline, log, *shared = descriptors
         if not os.fork():
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             keeper = os.getpid()
             limit_bytes = int.from_bytes(os.read(lifeline, 8))
             if child := os.fork():
-                os.close(connection)
+                for descriptor in (connection, *shared):
+                    os.close(descriptor)
                 _keep(child, lifeline, limit_bytes)
             os.setpgid(0, 0)
             _die_with(keeper)
             os.close(lifeline)
             os.dup2(log, 1)
             os.dup2(log, 2)
+            if shared:
+                launcher.inherit(*shared)
             return connection
         for descriptor in descriptors:
             os.close(descriptor)

@@ -57,29 +57,41 @@ class _Launcher:
     """Starts afresh when our environment changes, so that a child is as one that we had started."""
 
     def __init__(self) -> None:
-        self.preloaded: tuple[str, ...] = ()
+        self.preloaded: frozenset[str] = frozenset()
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._inherited: socket.socket | None = None
+
+    def inherit(self, requests: int) -> None:
+        """Has a worker's own workers forked by the launcher that forked it, which spares their imports."""
+        os.set_inheritable(requests, False)
+        self._inherited = socket.socket(fileno=requests)
 
     def fork(self, descriptors: list[int]) -> subprocess.Popen[bytes] | None:
         """A launcher that preloads nothing saves no time. It ends with this child, and is returned."""
         with self._lock:
+            if self._inherited:
+                with contextlib.suppress(ConnectionError):  # It has died, or its owner has stopped it.
+                    socket.send_fds(self._inherited, [b"!"], [*descriptors, self._inherited.fileno()])
+                    return None
             surroundings = dict(os.environ), Path().stat().st_ino, self.preloaded
             if not self._process or self._process.poll() is not None or surroundings != self._surroundings:
                 self.stop()
                 self._surroundings: object = surroundings
                 self._start(log=descriptors[-1])
-            socket.send_fds(self._requests, [b"!"], descriptors)
             if self.preloaded:
+                socket.send_fds(self._requests, [b"!"], [*descriptors, self._requests.fileno()])
                 return None
-            self._requests.close()
+            with self._requests:
+                socket.send_fds(self._requests, [b"!"], descriptors)
             process, self._process = self._process, None
             return process
 
     def stop(self) -> None:
         """It ends once it has served what was asked. Its children go on."""
         if self._process:
-            self._requests.close()
+            with self._requests:
+                self._requests.shutdown(socket.SHUT_WR)  # Its children hold the socket too.
             self._process.wait()
             self._process = None
 
@@ -93,7 +105,7 @@ class _Launcher:
                     "-m",
                     "tflgpu_core.workers._child",
                     str(theirs.fileno()),
-                    *self.preloaded,
+                    *sorted(self.preloaded),
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -86,7 +86,7 @@ class Worker(Generic[State]):
             self._log = cleanup.enter_context(tempfile.TemporaryFile("a+b"))
             ours, theirs = socket.socketpair()
             self._connection = cleanup.enter_context(Connection(ours.detach()))
-            self._connection.send(self._environment)
+            self._connection.send(os.environ | self._environment)  # Its launcher may be our parent's.
             with theirs:
                 self._child = Child(theirs.fileno(), self._log.fileno(), self._cap.limit_bytes)
             cleanup.callback(self._close_child)
@@ -191,4 +191,4 @@ def call_in_worker(seconds: float, function: Callable[..., Result], *args: objec
 
 def preload(*modules: str) -> None:
     """Has later workers forked from a process that has imported these, and stays until we end."""
-    launcher.preloaded = modules
+    launcher.preloaded = launcher.preloaded.union(modules)

@@ -1,5 +1,6 @@
 """Prefect's server in a worker: so it is silent, outlives a Ctrl-C and dies with us."""
 
+import gc
 import socket
 import threading
 import time
@@ -123,11 +124,14 @@ class _Server:
     """Lives in the child."""
 
     def start(self, port: int, ephemeral: bool) -> int:
+        gc.disable()  # A tenth of the start would go on searching the imported modules for garbage.
         import uvicorn
         from prefect.server.api.server import create_app
 
         listener = socket.create_server(("127.0.0.1", port))
         app = create_app(ephemeral=ephemeral)
+        gc.freeze()
+        gc.enable()
         server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

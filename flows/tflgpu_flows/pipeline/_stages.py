@@ -32,7 +32,7 @@ from tflgpu_core.validation.case import Case
 from tflgpu_core.validation.reference import Reference
 from tflgpu_core.validation.verdict import validate
 from tflgpu_core.workers.resources import MemoryCap
-from tflgpu_core.workers.worker import Worker, preload
+from tflgpu_core.workers.worker import Worker
 from tflgpu_flows.paths import caches_in
 from tflgpu_flows.pipeline.job import Job, threads_beside
 from tflgpu_flows.results.rows import AccuracyRow, KernelRow, LatencyRow, ModelRow, OpRow, PassRow
@@ -160,7 +160,6 @@ class Stages:
     @contextlib.contextmanager
     def _for_parts(self, seconds: float) -> Iterator[Target]:
         """The target to try parts of the model on. Another runtime may die of any of them."""
-        preload(type(self.target).__module__)
         with MemoryCap(self.job.options.memory_limit_bytes), Isolated(self.target, seconds) as isolated:
             yield self.target if isinstance(self.target, Compiler) else isolated
 

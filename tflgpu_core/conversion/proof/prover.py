@@ -22,7 +22,6 @@ from tflgpu_core.targets.litert_cpu import LiteRtCpu
 from tflgpu_core.targets.litert_gpu.target import LiteRtGpu
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_core.validation.case import Case
-from tflgpu_core.workers.worker import preload
 from tflgpu_kernels.primitives.formula import NDArray
 
 STATEFUL_STEPS = 100  # An integer cell may drift for dozens of steps before an output shows it.
@@ -105,7 +104,6 @@ class Prover:
 
     def _on_accelerator(self, entry: int) -> AcceleratorProof:
         assert self._setting.adapter
-        preload(LiteRtGpu.__module__)
         target, seconds = (
             LiteRtGpu(self._options.precision, self._setting.adapter),
             self._setting.timeout_seconds / 2,
