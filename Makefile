@@ -9,6 +9,7 @@ POCL ?= $(abspath $(VENV))/pocl
 CONDA ?= micromamba
 COMPILERS := $(VENV)/compilers
 EXTRAS ?= dev,dask,s3
+IN_PARALLEL := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 DRIVER := apt-get update && apt-get install -y pocl-opencl-icd
 
 .PHONY: run test test-slow test-tflite-runtime test-intel test-pocl compilers lint device adapter
@@ -19,10 +20,10 @@ run: device adapter
 	$(BIN)/tflgpu convert configs/starter.toml --name synthetic_lstm --out results/converted/synthetic_lstm.tflite
 
 test: device adapter
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) $(ARGS)
 
 test-slow: device adapter
-	$(BIN)/pytest -m slow -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m slow $(IN_PARALLEL) $(ARGS)
 
 # That package needs Python 3.11 and NumPy 1, so it gets an environment of its own.
 test-tflite-runtime:

@@ -16,6 +16,13 @@ os.environ["TFLGPU_ADAPTER_DIR"] = str(software_folder())
 os.environ["TFLGPU_MODEL_CACHE_MIB"] = "0"
 
 
+def pytest_collection_modifyitems(items):
+    """Files of a few long tests go first and the op tables last, so that no core idles at the end."""
+    first = ["tests", "flows", "kernels", "conversion", "core"]
+    rank = {name: place - len(first) for place, name in enumerate(first)}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, 0))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk the 20,000 cases.
 
