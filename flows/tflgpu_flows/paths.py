@@ -1,8 +1,10 @@
 """Where files that outlive a run are kept, and how any file is written."""
 
 import errno
+import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -14,6 +16,7 @@ from typing import IO
 import platformdirs
 from filelock import FileLock
 
+_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _CACHE_VARIABLES = (
     "XDG_CACHE_HOME",
     "TFLGPU_CACHE_DIR",
@@ -59,19 +62,41 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Readers see the old file or the whole new one. Parquet readers skip names that start with a dot."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("wb") as file:
+        with _partial_file(path.parent) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            Path(file.name).replace(path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A failed write does not say where.
             error.filename = str(path.parent)
         raise
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _partial_file(folder: Path) -> Iterator[IO[bytes]]:
+    """It is locked, which tells `remove_partial_files` that its writer is alive."""
+    while True:
+        path = folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            with path.open("wb") as file:
+                with suppress(OSError):  # Where there are no locks, nobody gets one to remove it.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if path.exists():  # It may have been removed before it was locked.
+                    yield file
+                    return
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that `replacing` left directly in the folder when its process was killed."""
+    with suppress(OSError):
+        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):  # noqa: PTH208 - few need a `Path`.
+            with suppress(OSError), (folder / name).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                (folder / name).unlink()
 
 
 def file_sha256(path: Path) -> str | None:

@@ -5,14 +5,25 @@ import os
 import signal
 
 import pandas as pd
-import psutil
 import pytest
 
-from commands import TFLGPU, free_port, prefect_server, scaling_model, started, tflgpu, wait_until
+from commands import (
+    TFLGPU,
+    descendants_of,
+    free_port,
+    is_running,
+    prefect_server,
+    scaling_model,
+    started,
+    tflgpu,
+    wait_until,
+)
 from nights import Nights
 from servers import ftp_store, webhook_server
 from tflgpu_flows.config.run_config import resolve_config
 from tflgpu_flows.paths import write_atomically
+from tflgpu_flows.pipeline.locks import claim
+from tflgpu_flows.pipeline.outcome import webhook_in
 from tflgpu_flows.pipeline.renames import former_name
 from tflgpu_flows.results.store import Store
 
@@ -72,6 +83,7 @@ def planting(home, module, function, action):
     [
         ('{ path = "scale.tflite", inputs = { 0 = "gone.npy" } }', "", "gone.npy"),
         ('{ path = "scale.tflite" }', 'matrix.precisions = ["fp8"]', "there is no precision"),
+        ('{ path = "scale.tflite" ', "", "is not valid TOML"),
     ],
 )
 def test_a_run_that_cannot_start_says_so(tmp_path, zoo, hook, models, more, cause):
@@ -80,6 +92,40 @@ def test_a_run_that_cannot_start_says_so(tmp_path, zoo, hook, models, more, caus
     done = tflgpu("run", "zoo.toml", home=tmp_path)
     (post,) = hook.posts
     assert done.returncode == 2 and cause in post["error"] and "could not finish" in post["text"]
+
+
+@pytest.mark.parametrize(
+    ("content", "webhook"),
+    [
+        (b'<<<<<<< HEAD\n[gate]\nwebhook = "$HOOK/a" # Chat\n[[models]\n', "http://hook/a"),
+        (b'gate = { webhook = "$HOOK" }\n# caf\xe9\nname =', "http://hook"),
+        ('[gate]\r\nwebhook = "$HOOK"'.encode("utf-16"), "http://hook"),
+        (b'[gate]\nwebhook = """\n$HOOK"""', "http://hook"),
+        (b'[gate]\n# webhook = "$HOOK"\n[run]\nwebhook = "$HOOK"\n=', None),
+        (b"gate.webhook = 1", None),
+        (b'gate.webhook = "$HOOK', None),
+    ],
+)
+def test_the_webhook_is_found_in_a_zoo_file_that_cannot_be_read(tmp_path, monkeypatch, content, webhook):
+    monkeypatch.setenv("HOOK", "http://hook")
+    paths = [str(tmp_path / "zoo.toml")]
+    assert webhook_in(paths, {}) is None
+    (tmp_path / "zoo.toml").write_bytes(content)
+    assert webhook_in(paths, {}) == webhook_in(paths, {"gated": True, "tags": ["a"]}) == webhook
+    assert webhook_in(paths, {"tags": ["a"]}) is None
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"), [("zoo.toml", "is still going"), ("--seed=1", "had other seed")]
+)
+def test_a_resume_that_is_refused_says_so(tmp_path, monkeypatch, zoo, hook, argument, cause):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    nights = Nights(tmp_path / "results")
+    nights.add(complete=False, config={"paths": [str(tmp_path / "zoo.toml")], "gated": True})
+    with claim(nights.ids[0]):
+        done = tflgpu("run", "--resume", argument, home=tmp_path)
+    (post,) = hook.posts
+    assert done.returncode == 2 and cause in post["error"]
 
 
 @pytest.mark.slow
@@ -139,16 +185,19 @@ def test_the_next_night_tells_of_one_that_could_post_nothing(tmp_path, zoo, hook
 
 
 @pytest.mark.slow
-def test_a_killed_night_and_a_killed_schedule_are_posted(tmp_path, zoo, hook):
+def test_a_killed_night_and_a_schedule_killed_during_the_next_are_posted_once_each(tmp_path, zoo, hook):
     zoo(more=f'schedule = {{ cron = "* * * * * */5", port = {free_port()} }}')
-    extra = planting(tmp_path, "results.store", "Store.compact", KILL)
+    action = f"os.path.exists('first') or (os.mkdir('first'), {KILL}); os.mkdir('second'); time.sleep(600)"
+    extra = planting(tmp_path, "results.store", "Store.remove_partial_files", action)
     with started(TFLGPU, "schedule", "zoo.toml", home=tmp_path, **extra) as process:
-        wait_until(lambda: hook.posts or process.poll() is not None, seconds=400)
-        assert "killed outright" in hook.posts[0]["error"], (tmp_path / "log.txt").read_text()
-        children = psutil.Process(process.pid).children(recursive=True)
+        wait_until(lambda: (tmp_path / "second").exists() or process.poll() is not None, seconds=400)
+        assert process.poll() is None, (tmp_path / "log.txt").read_text()
+        wait_until(lambda: hook.posts)
+        children = descendants_of(process.pid)
         process.kill()
-        wait_until(lambda: any("no night runs" in post["error"] for post in hook.posts))
-    assert not psutil.wait_procs(children, timeout=60)[1]
+    wait_until(lambda: not any(map(is_running, children)), seconds=60)
+    night, schedule = hook.posts
+    assert "killed outright" in night["error"] and "no night runs" in schedule["error"]
 
 
 @pytest.mark.slow

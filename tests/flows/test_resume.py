@@ -128,7 +128,9 @@ def test_a_run_that_was_interrupted_resumes_over_a_changed_zoo_without_stale_row
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", [r"/accuracy/.*-000002", r"/models/\..*merged", r"/ops/\w*Z-\w*\.parquet"])
+@pytest.mark.parametrize(
+    "moment", [r"-000002\.accuracy", r"/latency/\w*Z-\w*\.parquet", r"/ops/\w*Z-\w*\.parquet"]
+)
 def test_a_full_disk_loses_nothing(make_home, settings, unbroken, moment):
     home = make_home(hang=False)
     done = tflgpu("run", "zoo.toml", home=home, PLANTED_FULL_DISK_AT=moment, **settings)

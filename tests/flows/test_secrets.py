@@ -125,7 +125,7 @@ def test_a_run_that_works_and_one_that_breaks_off(world, device):
         settings = VERBOSE | {"PREFECT_API_URL": api.replace("//", f"//{LOGIN}@")}
         options = f"--device={device.index}", "--benchmark-seconds=0", f"--out={world.out}"
 
-        world.store.is_full = lambda path: path.endswith("-000003.parquet")
+        world.store.is_full = lambda path: path.endswith("-000003.models")
         code, said = call("run", *urls, *options, **settings)
         assert code == 1 and "Traceback" in said and "552 no room for the owner of ***" in said, said
         world.store.is_full = lambda path: False

@@ -3,7 +3,6 @@
 import shutil
 import tomllib
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 import pyarrow as pa
@@ -129,29 +128,6 @@ def test_a_stored_folder_of_version_1_opens_whole_in_every_reader(tmp_path):
     for table, rows in before.items():
         assert len(rows) and pd.read_parquet(store.folder / table)[rows.columns].equals(rows)
         assert store.read(table, columns=list(rows.columns)).to_pandas().equals(rows)
-
-
-@pytest.mark.parametrize("step", ["remove", "rename"])
-def test_a_compaction_that_was_cut_short_hides_nothing_from_us_and_the_next_run_ends_it(store, step):
-    run_id = "20260101T000000Z-abcdef"
-    for number in range(300):
-        store.write("ops", f"{run_id}-{number:06}", [{"run_id": run_id, "op_index": number}])
-    done = getattr(store._files, step)
-
-    def die_at_ops(first, *rest):
-        names = [first] if rest else list(first)
-        if names and names[0].startswith("ops/"):
-            if not rest:
-                done(names[:100])
-            raise KeyboardInterrupt
-
-    with mock.patch.object(store._files, step, die_at_ops), pytest.raises(KeyboardInterrupt):
-        store.compact(run_id)
-    assert pd.read_parquet(store.folder / "ops").op_index.is_unique
-    assert store.read("ops")["op_index"].to_pylist() == list(range(300))
-    Store(store.folder).prepare()
-    assert store.list_files("ops") == ["0-schema.parquet", f"{run_id}.parquet"]
-    assert pd.read_parquet(store.folder / "ops").op_index.tolist() == list(range(300))
 
 
 def test_a_damaged_file_is_named(store):

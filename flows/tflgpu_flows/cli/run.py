@@ -139,7 +139,7 @@ def _run(paths: list[str], options: dict[str, Any], resume: bool) -> tuple["Outc
     from tflgpu_flows.config.run_config import resolve_config
     from tflgpu_flows.deploy.session import configure_prefect
     from tflgpu_flows.pipeline.outcome import webhook_in, webhook_of
-    from tflgpu_flows.pipeline.resume import find_resumable
+    from tflgpu_flows.pipeline.resume import find_resumable, last_stopped_call
     from tflgpu_flows.pipeline.watchdog import report_failure, watching
     from tflgpu_flows.progress import announce
 
@@ -147,7 +147,8 @@ def _run(paths: list[str], options: dict[str, Any], resume: bool) -> tuple["Outc
     try:
         config, earlier = find_resumable(paths, options) if resume else (resolve_config(paths, options), None)
     except Exception as error:
-        report_failure(webhook_in(paths, options), explain(error))
+        call = last_stopped_call(options) if resume and not paths else (paths, options)
+        report_failure(webhook_in(*call), explain(error))
         raise
     if resume and not earlier:
         announce("There is no run to resume, so this is a new one")

@@ -1,9 +1,11 @@
 """The format of a zoo file."""
 
+import json
 import os
 import re
 import tomllib
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -272,6 +274,26 @@ def read_zoo_file(path: Path) -> ZooFile:
     except (UsageError, RecursionError) as error:
         raise UsageError(f"{path}: {error}") from error
     return file
+
+
+def salvage_webhook(path: Path) -> str:
+    """`gate.webhook` of a file that `read_zoo_file` may refuse. Empty if not even its line can be read."""
+    try:
+        content = path.read_bytes() if path.is_file() else b""
+    except OSError:
+        return ""
+    pieces, header = [text := content.decode(json.detect_encoding(content), errors="replace")], ""
+    for line in text.splitlines():
+        if line.lstrip().startswith("["):
+            header = line
+        elif "webhook" in line:
+            pieces.append(f"{header}\n{line}")
+    for piece in pieces:
+        with suppress(ValueError, RecursionError):
+            match tomllib.loads(piece):
+                case {"gate": {"webhook": str(webhook)}}:
+                    return webhook
+    return ""
 
 
 def _toml_advice(text: str, error: tomllib.TOMLDecodeError) -> str:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from prefect import State, flow, get_client
@@ -86,15 +87,20 @@ def ad_hoc(
 def _carry_out(paths: list[str], options: dict[str, Any]) -> State[None]:
     configure_prefect()
     redact_output()
-    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    shared_watch = ExitStack()  # Posts to the same webhook as the schedule's own watchdog.
+    threading.Thread(target=_end_with_parent, args=[os.getppid(), shared_watch], daemon=True).start()
     served = json.loads(os.environ.get(_ADDRESSES_VARIABLE, "{}"))
     options |= {key: restore(options[key], [served.get(key)]) for key in ("out", "dask") if options.get(key)}
     with display(live=False):
         try:
-            with watching(served.get("webhook") if options["gated"] else None):
+            with shared_watch, ExitStack() as own_watch:
+                webhook = served.get("webhook") if options["gated"] else None
+                shared_watch.enter_context(watching(webhook))
                 _redact_parameters()
                 config = resolve_config(paths, options)
-            with watching(webhook_of(config)):
+                if webhook_of(config) != webhook:  # The zoo file was edited since the schedule started.
+                    own_watch.enter_context(watching(webhook_of(config)))
+                    shared_watch.close()
                 run = prepare_run(config, executor_for(config))
                 with get_client(sync_client=True) as client:
                     client.set_flow_run_name(flow_run.id, f"{run.series} {run.id}")
@@ -123,8 +129,9 @@ def _redact_parameters() -> None:
             client.update_flow_run(flow_run.id, parameters=redacted)
 
 
-def _end_with_parent(parent: int) -> None:
+def _end_with_parent(parent: int, shared_watch: ExitStack) -> None:
     """Prefect would let a run outlive a schedule that was killed, and so overlap the next."""
     while os.getppid() == parent:
         time.sleep(0.5)
+    shared_watch.close()  # The schedule's watchdog posts this, and once is enough.
     os.kill(os.getpid(), signal.SIGKILL)

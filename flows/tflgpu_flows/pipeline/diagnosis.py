@@ -11,7 +11,7 @@ from tflgpu_core.errors import UsageError
 from tflgpu_core.targets.opencl.target import OpenCl
 from tflgpu_core.validation.reference import Reference
 from tflgpu_core.workers.resources import MemoryCap
-from tflgpu_flows.paths import write_atomically
+from tflgpu_flows.paths import remove_partial_files, write_atomically
 from tflgpu_flows.pipeline._reference_cache import references_of
 from tflgpu_flows.pipeline._stages import Stages, start_worker
 from tflgpu_flows.pipeline.binding import bind_job
@@ -30,6 +30,7 @@ def diagnose_job(job: Job, folder: Path) -> Report:
     if taken := [path for path in paths.values() if path.resolve() in read]:
         raise UsageError(f"the diagnosis would replace {taken[0]}, which it reads; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
+    remove_partial_files(folder)
     with MemoryCap(job.options.memory_limit_bytes):
         job = bind_job(job)
         with start_worker(_Examiner(job, job.pinned_target), job.driver_cache) as worker:

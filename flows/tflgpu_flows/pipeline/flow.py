@@ -14,8 +14,8 @@ from tflgpu_flows.pipeline import unpublished
 from tflgpu_flows.pipeline.carry import carry_forward, last_complete_run
 from tflgpu_flows.pipeline.conversion.stage import carry_conversions, remaining_conversions
 from tflgpu_flows.pipeline.job import Job
-from tflgpu_flows.pipeline.locks import claim
-from tflgpu_flows.pipeline.outcome import Outcome, judge_run, publish, summarise_in_prefect
+from tflgpu_flows.pipeline.outcome import Outcome, judge_run, publish, summarise_in_prefect, webhook_of
+from tflgpu_flows.pipeline.ownership import owning
 from tflgpu_flows.pipeline.record import Result
 from tflgpu_flows.pipeline.resume import remaining_work
 from tflgpu_flows.pipeline.run import Run
@@ -67,8 +67,8 @@ def final_state(outcome: Outcome) -> State[None]:
 
 def execute_run(run: Run, stopped: RunRow | None = None) -> Outcome:
     store = run.store
-    with claim(run.id):
-        unpublished.mark(store, run.id)
+    with owning(store, run.id):
+        unpublished.mark(store, run.id, has_webhook=bool(webhook_of(run.config)))
         with relaying(get_run_logger().info):
             _complete(run, stopped)
         outcome = judge_run(store, run.id, run.config)

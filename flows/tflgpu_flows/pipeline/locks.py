@@ -2,6 +2,7 @@
 
 import fcntl
 import socket
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -36,6 +37,14 @@ def is_claimed(run_id: str) -> bool:
     with suppress(UsageError), claim(run_id):
         return False
     return True
+
+
+def claims_id() -> bytes:
+    """Equal for the processes that see each other's claims, which a host's name does not tell."""
+    with _flock("id", fcntl.LOCK_EX) as path:
+        if not path.read_bytes():
+            path.write_text(uuid.uuid4().hex)
+        return path.read_bytes()
 
 
 @contextmanager

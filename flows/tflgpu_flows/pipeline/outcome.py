@@ -2,10 +2,8 @@
 
 import os
 import re
-import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from urllib.parse import quote
 
 from tflgpu_flows.addresses import explain
 from tflgpu_flows.config.run_config import RunConfig
+from tflgpu_flows.config.zoo_file import salvage_webhook
 from tflgpu_flows.pipeline import unpublished
 from tflgpu_flows.pipeline.conversion.summary import count_conversions
 from tflgpu_flows.progress import announce
@@ -106,6 +105,7 @@ def publish(outcome: Outcome, store: Store, config: RunConfig) -> str | None:
             announce(f"Nobody was told: {fault}")
             told = []
     try:
+        told += unpublished.abandoned(store)
         announce(f"Dashboard: {(page := build_report(store))}")
         unpublished.unmark(store, *told)
     except Exception as error:
@@ -133,11 +133,12 @@ def webhook_of(config: RunConfig) -> str | None:
 
 
 def webhook_in(paths: Sequence[str], options: Mapping[str, Any]) -> str | None:
-    """That of a gated run whose zoo file or options have a mistake, if the file is at least TOML."""
-    if len(paths) == 1 and options["gated"] is not False and not (options["names"] or options["tags"]):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            if (path := Path(paths[0])).suffix.lower() == ".toml" and path.is_file():
-                return str(os.path.expandvars(tomllib.loads(path.read_text("utf-8-sig"))["gate"]["webhook"]))
+    """That of a gated run that has no config, because its zoo file or its options have a mistake."""
+    gated = options.get("gated")
+    if gated is None:
+        gated = not (options.get("names") or options.get("tags"))
+    if gated and len(paths) == 1 and (path := Path(paths[0])).suffix.lower() == ".toml":
+        return os.path.expandvars(salvage_webhook(path)) or None
     return None
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,16 @@ def find_resumable(
     return asked, None
 
 
+def last_stopped_call(options: Mapping[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The paths and options of the latest stopped run, which a `--resume` without paths stands for."""
+    with suppress(OSError, UsageError):
+        runs = Store(resolve_config([], {"out": options["out"]}).out).rows(RunRow)
+        if stopped := [run for run in runs if not run["complete"]]:
+            stored = stored_options(max(stopped, key=lambda run: run["started_at"])["config_json"])
+            return stored.pop("paths"), stored
+    return [], {}
+
+
 def _places(paths: Sequence[Path | str]) -> set[Path | str]:
     return {path.resolve() if isinstance(path, Path) else path for path in paths}
 
@@ -73,8 +84,9 @@ def remaining_work(store: Store, run_id: str, jobs: Sequence[Job]) -> list[Job |
     """What is left of the jobs: whole ones, and results that lack their benchmark. Drops every other part."""
     kept: set[str] = set()
     left: list[Job | Result] = []
+    parts = store.read_parts(ModelRow, run_id)
     for job in jobs:
-        rows = store.read_part(ModelRow, job.stem)
+        rows = parts.get(job.stem, [])
         row = rows[0] if len(rows) == 1 and rows[0]["fingerprint"] == job.fingerprint else None
         if row is None or row["pending"] == "check" or (row["pending"] and job.tune_seconds is not None):
             left.append(job)  # The tuner's winners were lost with the job's cache.

@@ -42,6 +42,7 @@ class _Disk:
             shutil.copyfileobj(source, file)
 
     def rename(self, name: str, new_name: str) -> None:
+        (self._root / new_name).parent.mkdir(parents=True, exist_ok=True)
         (self._root / name).replace(self._root / new_name)
 
     def remove(self, names: Iterable[str]) -> None:
@@ -106,7 +107,10 @@ class _Remote:
 
     def rename(self, name: str, new_name: str) -> None:
         with self._at(name) as (system, path):
-            system.mv(path, path.removesuffix(name) + new_name)
+            new_path = path.removesuffix(name) + new_name
+            if "s3" not in system.protocol:
+                system.makedirs(new_path.rpartition("/")[0], exist_ok=True)
+            system.mv(path, new_path)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

@@ -58,6 +58,9 @@ def setup_of(profile: str) -> str:
     return LITERT_GPU if profile == LITERT_PROFILE else f"{OPENCL}, {profile}"
 
 
+RUN_ID = r"\d{8}T\d{6}Z-[0-9a-f]{6}"  # The pattern of `new_run_id`.
+
+
 def new_run_id(started_at: datetime) -> str:
     return f"{started_at:%Y%m%dT%H%M%SZ}-{secrets.token_hex(3)}"
 

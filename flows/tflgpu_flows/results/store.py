@@ -1,8 +1,15 @@
-"""A results folder: Parquet tables that grow by one file at a time, and artifacts by content hash.
+"""A results folder: Parquet tables that have one file for each run, and artifacts by content hash.
 
-A running job has a part `RUN_ID-NUMBER.parquet` in each table. Compaction merges a run's parts into a hidden
-file, removes them, and then renames that file to `RUN_ID.parquet`. So no reader ever sees a row twice, and
-whoever finds the hidden file can finish the work.
+Other tools list a table's folder and then open its files. So no file there ever vanishes, and no row moves
+from one to another: a run has only `TABLE/RUN_ID.parquet`, which it replaces atomically as it goes.
+
+A job's rows first go to the journal, as the part `.journal/RUN_ID-NUMBER.TABLE`. A checkpoint merges the
+parts into the run's file and then removes them. Until then each stands for the file's part of that name, so
+our own readers miss nothing, and a checkpoint that was cut short can be done again. Only the process that
+holds a run's claim may write its parts or make its checkpoints.
+
+A run that an earlier release left unfinished has its parts in the table, as `RUN_ID-NUMBER.parquet`, or a
+`.RUN_ID.merged` that stands for them all.
 """
 
 import contextlib
@@ -10,7 +17,8 @@ import hashlib
 import io
 import os
 import re
-import tempfile
+import threading
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -24,14 +32,25 @@ import pyarrow.parquet as pq
 from tflgpu_core.errors import UsageError
 from tflgpu_core.options import OPENCL
 from tflgpu_flows.addresses import public
+from tflgpu_flows.paths import remove_partial_files
+from tflgpu_flows.results import _parts
 from tflgpu_flows.results._migration import PEER_MARK, RENAMED, peer_rows
 from tflgpu_flows.results.files import SCHEMA_FILE, local_path, open_files
-from tflgpu_flows.results.rows import TABLES, Key, Row, RunRow
+from tflgpu_flows.results.rows import RUN_ID, TABLES, Key, Row, RunRow
 from tflgpu_flows.results.schemas import FORMAT_VERSION, SCHEMAS, VERSION_KEY
 
-_OF_A_RUN = re.compile(r"\.?(\d{8}T\d{6}Z-[0-9a-f]{6})(?:-\d+)?\.(?:parquet|merged)")
-_GROUP_ROWS, _GROUP_PARTS = 50_000, 128  # Bound the memory of a compaction.
-_READ_ATTEMPTS = 5  # A compaction may take files away between the listing and the reading.
+JOURNAL = ".journal"
+
+_OF_A_RUN = re.compile(rf"\.?({RUN_ID})(?:-\d+)?\.(?:parquet|merged)")
+_PART = re.compile(rf"({RUN_ID})-\d+")
+_IN_JOURNAL = re.compile(rf"{re.escape(JOURNAL)}/(?P<part>(?P<run>{RUN_ID})-\d+)\.(?P<table>\w+)")
+_LAST_TABLES = ("models", "conversions")  # A job writes these last, so whoever sees a row finds the others.
+_OTHER_FOLDERS = (".unpublished", "artifacts", "converted", "diagnoses", "gate", "report")
+# A checkpoint rewrites the run's files, so a large run skips some: together they may take this long, plus
+# this share of the run's time.
+_CHECKPOINT_SECONDS, _CHECKPOINT_SHARE = 3.0, 0.05
+_GROUP_ROWS, _GROUP_PARTS = 50_000, 128  # Small tables take much memory until they are combined.
+_READ_ATTEMPTS = 5  # Files of an earlier release may go between the listing and the reading.
 
 _Row = TypeVar("_Row", bound=Row)
 
@@ -42,6 +61,8 @@ class Store:
         self.folder = local_path(whole)  # None for a remote address.
         self.address = whole if self.folder else public(whole)  # To show, not to connect to.
         self._files = open_files(whole)
+        self._journal_lock = threading.RLock()  # A checkpoint must not remove a part that it has not read.
+        self._opened_at, self._checkpoint_seconds = time.monotonic(), 0.0
 
     def prepare(self, tables: Collection[str] = SCHEMAS.keys()) -> None:
         """Makes the folder ready for a run, or says why it cannot be."""
@@ -55,7 +76,7 @@ class Store:
                 self.remove_files([probe])
                 for run_id, names in self._by_run(table).items():
                     if f".{run_id}.merged" in names:
-                        self._publish(table, run_id, names)
+                        self._finish_merge(table, run_id, names)
         except OSError as error:
             raise UsageError(f"cannot keep results in {self.address}: {error}") from error
 
@@ -97,16 +118,16 @@ class Store:
         """For a table that has one row per key."""
         return {Key.of(row): row for row in self.rows(kind, runs=[run_id])}
 
-    def read_part(self, kind: type[_Row], part: str) -> list[_Row]:
+    def read_parts(self, kind: type[_Row], run_id: str) -> dict[str, list[_Row]]:
+        """A run's rows by the name that they were written under."""
         table = TABLES[kind]
-        try:
-            return list(self._load(table, f"{part}.parquet", SCHEMAS[table]).to_pylist())
-        except FileNotFoundError:
-            return []
+        parts = self._load_journal(table, self._journal()[table][run_id], SCHEMAS[table])
+        parts = self._load_parts(table, run_id, self._by_run(table)[run_id], SCHEMAS[table]) | parts
+        return {name: rows.to_pylist() for name, rows in parts.items()}
 
     def remove_parts(self, table: str, run_id: str, *, but: Collection[str]) -> None:
-        names = self._by_run(table).get(run_id, [])
-        self.remove_files(f"{table}/{name}" for name in names if name.removesuffix(".parquet") not in but)
+        self._adopt_old_parts(table, run_id)
+        self._merge(table, run_id, only=but)
 
     def write(self, table: str, part: str, rows: Sequence[Mapping[str, object]]) -> None:
         """Writing a part again replaces it, so repeated work leaves no duplicate rows."""
@@ -121,7 +142,8 @@ class Store:
     def write_table(self, table: str, part: str, content: pa.Table) -> None:
         sink = io.BytesIO()
         pq.write_table(content, sink, compression="zstd")
-        self.write_file(f"{table}/{part}.parquet", sink.getvalue())
+        place = _in_journal(table, part) if _PART.fullmatch(part) else f"{table}/{part}.parquet"
+        self.write_file(place, sink.getvalue())
 
     def add_artifact(self, text: str, suffix: str) -> str:
         """The artifact's path, relative to the folder."""
@@ -132,18 +154,17 @@ class Store:
         return relative
 
     def compact(self, run_id: str) -> None:
-        for table in SCHEMAS:
-            schema, names = self._schema(table), self._by_run(table).get(run_id, [])
-            if _current(run_id, names) != names or names in ([], [f"{run_id}.parquet"]):
-                self._publish(table, run_id, names)
-                continue
-            with tempfile.TemporaryFile() as merged:
-                with pq.ParquetWriter(merged, schema, compression="zstd") as writer:
-                    for group in _grouped(self._load(table, name, schema) for name in names):
-                        writer.write_table(group)
-                merged.seek(0)
-                self._files.write(f"{table}/.{run_id}.merged", merged)
-            self._publish(table, run_id, [f".{run_id}.merged", *names])
+        """The last checkpoint of a run that has finished or stopped. It can still be resumed afterwards."""
+        for table in _in_writing_order():
+            self._adopt_old_parts(table, run_id)
+            self._merge(table, run_id, is_last=True)
+
+    def remove_partial_files(self) -> None:
+        """Those of writers that were killed. An object store has none."""
+        if self.folder:
+            for name in (*SCHEMAS, JOURNAL, *_OTHER_FOLDERS):
+                for folder, _, _ in os.walk(self.folder / name):
+                    remove_partial_files(Path(folder))
 
     def locate(self, relative: str) -> str:
         return f"{self.folder.absolute() if self.folder else self.address.rstrip('/')}/{relative}"
@@ -158,7 +179,12 @@ class Store:
             return None
 
     def write_file(self, relative: str, content: bytes) -> None:
-        self._files.write(_inside(relative), io.BytesIO(content))
+        """A job's last part brings a checkpoint, also if it comes as a file from a Dask worker."""
+        part = _IN_JOURNAL.fullmatch(relative)
+        with self._journal_lock if part else contextlib.nullcontext():
+            self._files.write(_inside(relative), io.BytesIO(content))
+            if part and part["table"] in _LAST_TABLES:
+                self._checkpoint(part["run"])
 
     def list_files(self, folder: str) -> list[str]:
         """The names directly in a folder, which need not exist."""
@@ -176,6 +202,52 @@ class Store:
             elif name.endswith(".parquet") and name != SCHEMA_FILE and name[0] not in "._":
                 found[""].append(name)
         return found
+
+    def _journal(self) -> dict[str, dict[str, list[str]]]:
+        """The names of the parts, by table and run."""
+        found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for name in self.list_files(JOURNAL):
+            if match := _IN_JOURNAL.fullmatch(f"{JOURNAL}/{name}"):
+                found[match["table"]][match["run"]].append(match["part"])
+        return found
+
+    def _checkpoint(self, run_id: str) -> None:
+        started = time.monotonic()
+        if self._checkpoint_seconds < _CHECKPOINT_SECONDS + _CHECKPOINT_SHARE * (started - self._opened_at):
+            journal = self._journal()
+            for table in _in_writing_order():
+                if run_id in journal[table]:
+                    self._merge(table, run_id)
+            self._checkpoint_seconds += time.monotonic() - started
+
+    def _merge(
+        self, table: str, run_id: str, *, only: Collection[str] | None = None, is_last: bool = False
+    ) -> None:
+        """Moves the run's parts from the journal into its file, which keeps all parts or `only` some."""
+        with self._journal_lock:
+            waiting, relative = self._journal()[table][run_id], f"{table}/{run_id}.parquet"
+            if (earlier := self.read_file(relative)) is None and not waiting:
+                return
+            schema = self._schema(table)
+            parts, is_interim = {}, False
+            if earlier is not None:
+                with self._parsing(relative, earlier) as file:
+                    parts = _parts.split(_conform(file, schema), file.metadata, run_id)
+                    is_interim = _parts.is_interim(file.metadata)
+            parts |= self._load_journal(table, waiting, schema)
+            kept = {name: rows for name, rows in parts.items() if only is None or name in only}
+            if waiting or len(kept) < len(parts) or (is_last and is_interim):
+                self.write_file(relative, _parts.join(kept, schema, None if is_last else earlier or b""))
+                self.remove_files(_in_journal(table, name) for name in waiting)
+
+    def _adopt_old_parts(self, table: str, run_id: str) -> None:
+        names = self._by_run(table)[run_id]
+        if f".{run_id}.merged" in names:
+            self._finish_merge(table, run_id, names)
+            return
+        for name in names:
+            if _PART.fullmatch(part := name.removesuffix(".parquet")):
+                self._files.rename(f"{table}/{name}", _in_journal(table, part))
 
     def _read(self, table: str, runs: Collection[str] | None, columns: list[str]) -> pa.Table:
         needed = columns if "run_id" in columns else [*columns, "run_id"]
@@ -195,29 +267,46 @@ class Store:
 
     def _read_files(self, table: str, runs: Collection[str] | None, schema: pa.Schema) -> pa.Table:
         wanted = None if runs is None else set(runs)
-        parts = (
-            self._load(table, name, schema)
-            for run_id, names in sorted(self._by_run(table).items())
-            if wanted is None or not run_id or run_id in wanted
-            for name in _current(run_id, names)
-        )
+        parts = self._load_runs(table, wanted, schema)
         rows = pa.concat_tables([schema.empty_table(), *_grouped(parts)])
         return (
             rows if wanted is None else rows.filter(pc.is_in(rows["run_id"], pa.array(wanted, pa.string())))
         )
 
-    def _load(self, table: str, name: str, schema: pa.Schema) -> pa.Table:
-        with self._parsing(f"{table}/{name}") as file:
-            stored = set(file.schema_arrow.names)
-            sources = [name if name in stored else RENAMED.get(name) for name in schema.names]
-            rows = file.read([name for name in dict.fromkeys(sources) if name in stored], use_threads=False)
-            arrays = {
-                field.name: rows[source] if source in stored else pa.nulls(len(rows), field.type)
-                for field, source in zip(schema, sources, strict=True)
-            }
-            if "target" in arrays:
-                arrays["target"] = arrays["target"].fill_null(OPENCL)
-            return pa.table(arrays, schema=schema)
+    def _load_runs(self, table: str, wanted: set[str] | None, schema: pa.Schema) -> Iterator[pa.Table]:
+        """The journal comes first: a part that has left it by then is in its run's file."""
+        waiting = {
+            run_id: self._load_journal(table, names, schema)
+            for run_id, names in self._journal()[table].items()
+            if wanted is None or run_id in wanted
+        }
+        files = self._by_run(table)
+        for run_id in sorted(files.keys() | waiting.keys()):
+            if run_id in waiting:
+                parts = self._load_parts(table, run_id, files[run_id], schema) | waiting[run_id]
+                yield from (parts[name] for name in sorted(parts))
+            elif wanted is None or not run_id or run_id in wanted:
+                yield from (self._load(f"{table}/{name}", schema) for name in _current(run_id, files[run_id]))
+
+    def _load_journal(self, table: str, names: Iterable[str], schema: pa.Schema) -> dict[str, pa.Table]:
+        parts = {}
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):  # A checkpoint has taken it.
+                parts[name] = self._load(_in_journal(table, name), schema)
+        return parts
+
+    def _load_parts(
+        self, table: str, run_id: str, names: list[str], schema: pa.Schema
+    ) -> dict[str, pa.Table]:
+        parts: dict[str, pa.Table] = {}
+        for name in _current(run_id, names):
+            with self._parsing(f"{table}/{name}") as file:
+                parts |= _parts.split(_conform(file, schema), file.metadata, name.removesuffix(".parquet"))
+        return parts
+
+    def _load(self, relative: str, schema: pa.Schema) -> pa.Table:
+        with self._parsing(relative) as file:
+            return _conform(file, schema)
 
     def _schema(self, table: str) -> pa.Schema:
         """Today's, with the columns that only this folder's older files have."""
@@ -226,8 +315,8 @@ class Store:
         return pa.schema([*schema, *retired], schema.metadata)
 
     @contextlib.contextmanager
-    def _parsing(self, relative: str) -> Iterator[pq.ParquetFile]:
-        content = self._files.read(relative)
+    def _parsing(self, relative: str, content: bytes | None = None) -> Iterator[pq.ParquetFile]:
+        content = self._files.read(relative) if content is None else content
         try:
             file = pq.ParquetFile(pa.BufferReader(content))
             version = (file.metadata.metadata or {}).get(VERSION_KEY, b"%d" % FORMAT_VERSION).decode()
@@ -240,12 +329,11 @@ class Store:
         except (pa.ArrowException, OSError) as error:
             raise UsageError(f"{self.address}/{relative} is damaged; move it away ({error})") from error
 
-    def _publish(self, table: str, run_id: str, names: Sequence[str]) -> None:
+    def _finish_merge(self, table: str, run_id: str, names: Sequence[str]) -> None:
         hidden, whole = f".{run_id}.merged", f"{run_id}.parquet"
         self.remove_files(f"{table}/{name}" for name in names if name not in (hidden, whole))
-        if hidden in names:
-            with contextlib.suppress(FileNotFoundError):  # Another run has finished it.
-                self._files.rename(f"{table}/{hidden}", f"{table}/{whole}")
+        with contextlib.suppress(FileNotFoundError):  # Another run has finished it.
+            self._files.rename(f"{table}/{hidden}", f"{table}/{whole}")
 
     def _stored_fields(self, table: str) -> dict[str, pa.Field]:
         try:
@@ -260,6 +348,28 @@ def storable(value: object) -> object:
     if isinstance(value, list):
         return list(map(storable, value))
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _conform(file: pq.ParquetFile, schema: pa.Schema) -> pa.Table:
+    """The file's rows in those columns, of which it may lack some."""
+    stored = set(file.schema_arrow.names)
+    sources = [name if name in stored else RENAMED.get(name) for name in schema.names]
+    rows = file.read([name for name in dict.fromkeys(sources) if name in stored], use_threads=False)
+    arrays = {
+        field.name: rows[source] if source in stored else pa.nulls(len(rows), field.type)
+        for field, source in zip(schema, sources, strict=True)
+    }
+    if "target" in arrays:
+        arrays["target"] = arrays["target"].fill_null(OPENCL)
+    return pa.table(arrays, schema=schema)
+
+
+def _in_journal(table: str, part: str) -> str:
+    return f"{JOURNAL}/{part}.{table}"
+
+
+def _in_writing_order() -> list[str]:
+    return sorted(SCHEMAS.keys() - {"runs"}, key=lambda table: (table in _LAST_TABLES, table))
 
 
 def _current(run_id: str, names: list[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Files by their sha256: in the cache, or in a folder of the user's."""
 
 import hashlib
-import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -10,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from tflgpu_flows.paths import cache_folder, file_sha256, scratch_folder
+from tflgpu_flows.paths import cache_folder, file_sha256, remove_partial_files, replacing, scratch_folder
 from tflgpu_flows.zoo._paths import walk
 
 CHUNK_BYTES = 1 << 20
@@ -41,7 +40,8 @@ class Cache:
 
     @cached_property
     def folder(self) -> Path:
-        return cache_folder("models")
+        remove_partial_files(folder := cache_folder("models"))
+        return folder
 
     @cached_property
     def _scratch(self) -> Path:
@@ -78,8 +78,8 @@ class Cache:
         if blob.sha256 not in self._known:
             path = self.folder / (f"{blob.sha256}.tflite" if is_model(blob.path) else blob.sha256)
             if file_sha256(path) != blob.sha256:
-                # In two steps, since the cache may be a volume of its own.
-                os.replace(shutil.move(blob.path, self.folder / f".{blob.path.name}"), path)  # noqa: PTH105
+                with blob.path.open("rb") as source, replacing(path) as file:  # It may be another volume.
+                    shutil.copyfileobj(source, file, CHUNK_BYTES)
             self._known[blob.sha256] = path
         blob.path.unlink(missing_ok=True)
         return Blob(self._known[blob.sha256], blob.sha256)

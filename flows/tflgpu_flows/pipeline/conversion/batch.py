@@ -15,6 +15,7 @@ from tflgpu_flows.pipeline.conversion.product import convert_file
 from tflgpu_flows.pipeline.conversion.request import ConversionRequest, on_adapter, originals_of
 from tflgpu_flows.pipeline.conversion.rows import rows_of
 from tflgpu_flows.pipeline.conversion.summary import count_conversions
+from tflgpu_flows.pipeline.ownership import owning
 from tflgpu_flows.pipeline.threads import in_threads
 from tflgpu_flows.progress import announce, relaying, show_count
 from tflgpu_flows.results.rows import ConversionRow, Key, new_run_id
@@ -94,8 +95,9 @@ class Batch:
             announce(f"{job.label}: {product.status}")
 
         show_count(0, len(planned))
-        with closing(in_threads(convert, planned, self._request.config.jobs)) as ends:
-            for done, _ in enumerate(ends, 1):
-                show_count(done, len(planned))
-        self.store.compact(self.id)
+        with owning(self.store, self.id):
+            with closing(in_threads(convert, planned, self._request.config.jobs)) as ends:
+                for done, _ in enumerate(ends, 1):
+                    show_count(done, len(planned))
+            self.store.compact(self.id)
         return dict(sorted(self.store.by_key(ConversionRow, self.id).items()))

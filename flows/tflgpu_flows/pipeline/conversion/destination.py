@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tflgpu_core.errors import UsageError
 from tflgpu_flows.config.spelling import fold
-from tflgpu_flows.paths import replacing, write_atomically
+from tflgpu_flows.paths import remove_partial_files, replacing, write_atomically
 from tflgpu_flows.results.schemas import SCHEMAS
 
 _NAME_BYTES = 200  # Leaves room for a number and a suffix.
@@ -39,6 +39,7 @@ def write_files(path: Path, content: bytes, state: bytes | None) -> None:
     state_path = Path(state_name(str(path)))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(path.parent)
         with replacing(path) as file:
             file.write(content)
             file.flush()

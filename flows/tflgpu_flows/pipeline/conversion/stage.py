@@ -30,10 +30,11 @@ def convert_and_store(job: ConversionJob, store: Store) -> ConversionRow:
 
 def remaining_conversions(store: Store, run_id: str, jobs: Sequence[ConversionJob]) -> list[ConversionJob]:
     """What a stopped run has left to convert. Drops every other part of the table."""
+    parts = store.read_parts(ConversionRow, run_id)
     done = {
         job.stem
         for job in jobs
-        if [row["fingerprint"] for row in store.read_part(ConversionRow, job.stem)] == [job.fingerprint]
+        if [row["fingerprint"] for row in parts.get(job.stem, [])] == [job.fingerprint]
     }
     store.remove_parts("conversions", run_id, but=done)
     return [job for job in jobs if job.stem not in done]
