@@ -3,9 +3,12 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import huggingface_hub
 import pytest
 
+from commands import scaling_model, tflgpu
 from tflgpu_core.errors import UsageError
 from tflgpu_flows.zoo import http
 from zoos import A, B, load, load_zoo, model, outcomes, serving, sha, table, tarred, write, zipped
@@ -18,10 +21,16 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_STORED_TOKENS_PATH", str(tmp_path / "stored_tokens"))
     monkeypatch.setattr(http, "FIRST_WAIT_SECONDS", 0.01)
     with serving() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url + "/")
         yield server
+    huggingface_hub.close_session()  # Its client holds the proxy settings.
 
 
 def at(server, name, content, **keys):
@@ -228,3 +237,62 @@ def test_the_token_goes_to_the_hub_alone(tmp_path, server, monkeypatch):
             "b": B,
         }
     assert server.credentials == ["Bearer hf_made_up"] * 2 and other.credentials == [None] * 2
+
+
+def refusal(status, **headers):
+    return lambda handler: handler.reply(status, headers={k.replace("_", "-"): v for k, v in headers.items()})
+
+
+LIMITED = refusal(429, RateLimit='"api";r=0;t=200')
+
+
+def test_a_rate_limit_is_waited_out_for_the_listing_and_for_a_file(tmp_path, server):
+    publish(server, {"a.tflite": A})
+    server.files = {path: [LIMITED, 503, answer] for path, answer in server.files.items()}
+    with mock.patch("huggingface_hub.utils._http.time") as clock:
+        assert outcomes(load(tmp_path, table(huggingface="org/net"))) == {"net/a": A}
+    assert [call.args for call in clock.sleep.call_args_list] == [(201,), (201,)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (refusal(403, X_Error_Code="GatedRepo"), "HTTP 403: the repository is gated"),
+        (refusal(401, X_Error_Code="RepoNotFound"), "missing or private"),
+        (refusal(404, X_Error_Code="RevisionNotFound"), "no such revision"),
+        (refusal(401, X_Error_Message="hf_made_up is wrong"), "hf auth login"),
+        (LIMITED, "the rate limit lasts"),
+        (lambda handler: handler.reply(200, bytes(2000), {}), "limits.file_bytes"),
+    ],
+)
+def test_what_a_hub_refuses_is_explained_without_the_token(tmp_path, server, answer, cause):
+    (tmp_path / "token").write_text("hf_made_up")
+    publish(server, {"a.tflite": A})
+    server.files[f"/org/net/resolve/{COMMIT}/a.tflite"] = answer
+    with mock.patch("huggingface_hub.utils._http.time"):
+        (entry,) = load(tmp_path, "limits.file_bytes = 1000\n" + table(huggingface="org/net")).entries
+    assert cause in entry.problem[1] and "hf_made_up" not in repr(entry)
+
+
+def test_bad_settings_for_the_hub_are_named(tmp_path, server, monkeypatch):
+    assert "Cannot have --" in load(tmp_path, table(huggingface="org/a--b")).entries[0].problem[1]
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", f"gopher://{server.place}")
+    assert "proxy settings" in load(tmp_path, table(huggingface="org/net")).entries[0].problem[1]
+    monkeypatch.setenv("HF_TOKEN", "hf_made up")
+    with pytest.raises(UsageError, match="holds a space"):
+        load(tmp_path, table(huggingface="org/net"))
+    assert not server.asked
+
+
+def test_a_command_sends_the_saved_login_and_no_telemetry_and_says_that_it_waits(
+    tmp_path, server, monkeypatch
+):
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
+    publish(server, {"a.tflite": scaling_model()})
+    listing, file = server.files
+    server.files[listing] = [refusal(429, RateLimit='"api";r=0;t=0'), server.files[listing]]
+    write(tmp_path, {"hf/token": "hf_saved\n", "zoo.toml": table(huggingface="org/net")})
+    done = tflgpu("inspect", "zoo.toml", home=tmp_path, HF_HOME=str(tmp_path / "hf"))
+    assert done.returncode == 0 and "Hugging Face: Rate limited" in done.stderr, done.stderr
+    assert server.asked == [listing, listing, file] and server.credentials == ["Bearer hf_saved"] * 3

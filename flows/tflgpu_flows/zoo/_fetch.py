@@ -1,10 +1,12 @@
 """Brings the models of a source onto this machine's disk."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from tflgpu_core.errors import InvalidModelError
@@ -22,9 +24,11 @@ from tflgpu_flows.config.spelling import (
 from tflgpu_flows.config.zoo_file import HubFiles, Synthetic, Wheel
 from tflgpu_flows.paths import file_sha256
 from tflgpu_flows.zoo._cache import Blob, Cache, is_model
-from tflgpu_flows.zoo._hub import Hub
 from tflgpu_flows.zoo.archives import Archive
-from tflgpu_flows.zoo.http import Downloader, FetchError, download_wheel
+from tflgpu_flows.zoo.http import Downloader, FetchError, Request, download_wheel
+
+if TYPE_CHECKING:
+    from tflgpu_flows.zoo._hub import Hub
 
 _FAILURES = (FetchError, InvalidModelError, OSError)
 _NOWHERE = Path("/nonexistent")
@@ -99,7 +103,10 @@ class Fetcher:
         stack.callback(self._archive_stack.close)
 
     @cached_property
-    def _hub(self) -> Hub:
+    def _hub(self) -> "Hub":
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The library reads it when it is imported.
+        from tflgpu_flows.zoo._hub import Hub
+
         return Hub(self._downloader)
 
     def fetch(
@@ -120,9 +127,13 @@ class Fetcher:
         self, source: Source, files: HubFiles, limits: Limits, wants: Callable[[str], bool]
     ) -> Iterator[Fetched]:
         hub = self._hub
-        url = hub.url(files.repo, files.revision, files.file or "")
+        try:
+            url = hub.url(files.repo, files.revision, files.file or "")
+        except FetchError as error:
+            yield _failed(files.repo, error)
+            return
         if source.sha256 and not files.is_plural:
-            yield from self._from_file(replace(source, file=url), limits, hub.headers)
+            yield from self._from_file(replace(source, file=url), limits, hub.request)
             return
         try:
             commit, hashes = hub.files(files)
@@ -136,14 +147,12 @@ class Fetcher:
                 continue
             url = hub.url(files.repo, commit, name)
             each = replace(source, file=url, sha256=source.sha256 or hashes[name] or hub.recall(url))
-            for found in self._from_file(each, limits, hub.headers):
+            for found in self._from_file(each, limits, hub.request):
                 yield replace(found, part="/".join(filter(None, (part, found.part))))
             if each.sha256 is None and isinstance(blob := self._downloads.get(url), Blob):
                 hub.remember(url, blob.sha256)
 
-    def _from_file(
-        self, source: Source, limits: Limits, headers: Mapping[str, str] | None = None
-    ) -> list[Fetched]:
+    def _from_file(self, source: Source, limits: Limits, request: Request | None = None) -> list[Fetched]:
         file, member, pinned = source.file, source.member, source.sha256
         origin = source.origin
         one_member = member is not None and not is_pattern(member)
@@ -156,7 +165,7 @@ class Fetcher:
                 if one_member and is_model(path):
                     return [Fetched(path, found, whole)]
             else:
-                path, found = self._download(source, limits, headers)
+                path, found = self._download(source, limits, request)
             if found and not one_member:
                 _check_hash(origin, found, pinned)
             if not source.is_archive or (member is None and path.is_file() and is_model(path)):
@@ -175,7 +184,7 @@ class Fetcher:
         except _FAILURES as error:
             return [_failed(whole, error, file if isinstance(file, Path) else _NOWHERE)]
 
-    def _download(self, source: Source, limits: Limits, headers: Mapping[str, str] | None) -> Blob:
+    def _download(self, source: Source, limits: Limits, request: Request | None) -> Blob:
         """Once, however many members come from it. Only a file that is as expected enters the cache."""
         file = source.file
         if file not in self._downloads:
@@ -184,7 +193,7 @@ class Fetcher:
                     path = download_wheel(file, self._cache.temporary())
                     self._downloads[file] = Blob(path, file_sha256(path) or "")
                 else:
-                    self._downloads[file] = self._downloader.get(str(file), limits.file_bytes, headers)
+                    self._downloads[file] = self._downloader.get(str(file), limits.file_bytes, request)
             except _FAILURES as error:
                 self._downloads[file] = error
         if isinstance(blob := self._downloads[file], Exception):

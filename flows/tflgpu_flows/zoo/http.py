@@ -1,13 +1,16 @@
 """Downloads, with retries, deadlines and a bound on size."""
 
+import os
 import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -27,6 +30,10 @@ SILENCE_SECONDS = 30.0
 SLOWEST_BYTES_PER_SECOND = 10_000
 TIMEOUTS_OF_A_DEAD_HOST = 3
 _PASSING_STATUSES = (408, 425, 429, 500, 502, 503, 504)
+UNENCODED = {"Accept-Encoding": "identity"}
+
+# Sends a GET to a URL, and gives the streamed response of httpx or httpx2.
+Request = Callable[[str], AbstractContextManager[Any]]
 
 
 class FetchError(TflgpuError):
@@ -53,16 +60,13 @@ class Downloader:
     def _client(self) -> httpx.Client:
         """It drops `Authorization` when a redirect leaves the origin."""
         timeout = httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS)
-        try:
-            client = httpx.Client(
-                headers={"Accept-Encoding": "identity"}, timeout=timeout, follow_redirects=True
+        with checking_proxies(httpx):
+            return self._stack.enter_context(
+                httpx.Client(headers=UNENCODED, timeout=timeout, follow_redirects=True)
             )
-        except (ImportError, ValueError, httpx.InvalidURL) as error:
-            raise FetchError(f"the proxy settings are unusable ({type(error).__name__})") from error
-        return self._stack.enter_context(client)
 
-    def get(self, url: str, most_bytes: int, headers: Mapping[str, str] | None = None) -> Blob:
-        """A temporary file."""
+    def get(self, url: str, most_bytes: int, request: Request | None = None) -> Blob:
+        """A temporary file. By default our own client makes the request."""
         host = urlsplit(public(url)).netloc
         if self._timeouts[host] >= TIMEOUTS_OF_A_DEAD_HOST:
             raise FetchError(f"cannot download {public(url)}: not tried, since {host} keeps timing out")
@@ -74,7 +78,7 @@ class Downloader:
         def attempt() -> Ending[Blob | Exception]:
             time.sleep(waits[-1] if waits else 0)
             try:
-                blob = self._cache.receive(self._chunks(url, most_bytes, headers))
+                blob = self._cache.receive(_chunks(url, most_bytes, request or self._request))
             except (FetchError, InvalidModelError, OSError) as error:
                 if may_pass := isinstance(error, _PassingError):
                     backed_off = FIRST_WAIT_SECONDS * 2.0 ** len(waits)
@@ -92,27 +96,48 @@ class Downloader:
             raise result
         return result
 
-    def _chunks(self, url: str, most_bytes: int, headers: Mapping[str, str] | None) -> Iterator[bytes]:
-        try:
-            with self._client.stream("GET", url, headers=headers) as response:
-                _check_status(response)
-                started, received = time.monotonic(), 0
-                declared = _number(response.headers.get("Content-Length", ""))
-                for chunk in response.iter_raw():  # Not decoded, so that no body can inflate.
-                    received += len(chunk)
-                    if max(declared, received) > most_bytes:
-                        raise InvalidModelError(
-                            f"{public(url)} is larger than {most_bytes:,} bytes (limits.file_bytes)"
-                        )
-                    if time.monotonic() - started > SILENCE_SECONDS + received / SLOWEST_BYTES_PER_SECOND:
-                        raise httpx.ReadTimeout(f"slower than {SLOWEST_BYTES_PER_SECOND:,} bytes a second")
-                    yield chunk
-        except (httpx.TimeoutException, httpx.NetworkError, httpx.RemoteProtocolError) as error:
-            raise _PassingError(
-                explain(error), timed_out=isinstance(error, httpx.TimeoutException)
-            ) from error
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise FetchError(explain(error)) from error
+    @contextmanager
+    def _request(self, url: str) -> Iterator[httpx.Response]:
+        with as_fetch_errors(httpx), self._client.stream("GET", url) as response:
+            yield response
+
+
+@contextmanager
+def checking_proxies(library: ModuleType) -> Iterator[None]:
+    """For the making of a client, whose errors may quote a proxy's login."""
+    try:
+        yield
+    except (ImportError, ValueError, library.InvalidURL) as error:
+        raise FetchError(f"the proxy settings are unusable ({type(error).__name__})") from error
+
+
+@contextmanager
+def as_fetch_errors(library: ModuleType) -> Iterator[None]:
+    """`library` is httpx or httpx2, whose errors have the same names."""
+    try:
+        yield
+    except (library.TimeoutException, library.NetworkError, library.RemoteProtocolError) as error:
+        raise _PassingError(explain(error), timed_out=isinstance(error, library.TimeoutException)) from error
+    except (library.HTTPError, library.InvalidURL, UnicodeError) as error:
+        raise FetchError(explain(error)) from error
+
+
+def _chunks(url: str, most_bytes: int, request: Request) -> Iterator[bytes]:
+    with request(url) as response:
+        _check_status(response)
+        started, received = time.monotonic(), 0
+        declared = _number(response.headers.get("Content-Length", ""))
+        for chunk in response.iter_raw():  # Not decoded, so that no body can inflate.
+            received += len(chunk)
+            if max(declared, received) > most_bytes:
+                raise InvalidModelError(
+                    f"{public(url)} is larger than {most_bytes:,} bytes (limits.file_bytes)"
+                )
+            if time.monotonic() - started > SILENCE_SECONDS + received / SLOWEST_BYTES_PER_SECOND:
+                raise _PassingError(
+                    f"slower than {SLOWEST_BYTES_PER_SECOND:,} bytes a second", timed_out=True
+                )
+            yield chunk
 
 
 def download_wheel(wheel: Wheel, folder: Path) -> Path:
@@ -123,7 +148,11 @@ def download_wheel(wheel: Wheel, folder: Path) -> Path:
     command += [f"--platform={wheel.platform}", f"--python-version={wheel.python_version}"]
 
     def download() -> Ending[Path | FetchError]:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        folder.mkdir(exist_ok=True)
+        settings = os.environ | {"TMPDIR": str(folder)}  # So what a killed pip leaves goes with the folder.
+        done = subprocess.run(
+            command, env=settings, capture_output=True, text=True, errors="replace", check=False
+        )
         if not done.returncode and (archive := next(folder.glob("*.whl"), None)):
             return Ending(archive, archive.name, False)
         cause = redact(done.stderr).strip().rpartition("\n")[2]
