@@ -15,7 +15,7 @@ class Ftp(StreamRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        self.password = None
+        self.password, self.offset = None, 0
         self.say("220 ready")
         for line in self.rfile:
             verb, _, argument = line.decode().rstrip("\r\n").partition(" ")
@@ -49,8 +49,11 @@ class Ftp(StreamRequestHandler):
                 )
             case "RETR":
                 self.transfer(path.read_bytes())
+            case "REST":  # fsspec sends a file of over 64 KiB in pieces.
+                self.offset = int(argument)
             case "STOR":
-                (draft := self.server.root / f".{uuid.uuid4().hex}").write_bytes(self.transfer())
+                start, self.offset = path.read_bytes()[: self.offset] if self.offset else b"", 0
+                (draft := self.server.root / f".{uuid.uuid4().hex}").write_bytes(start + self.transfer())
                 draft.replace(path)
             case "MKD":
                 path.mkdir(parents=True, exist_ok=True)
