@@ -19,6 +19,7 @@ from tflgpu_flows.progress import announce
 from tflgpu_flows.regressions.changes import Comparison
 from tflgpu_flows.regressions.compare import compare_runs
 from tflgpu_flows.regressions.formats import as_markdown, code_span
+from tflgpu_flows.regressions.groups import Groups
 from tflgpu_flows.regressions.webhook import Troubles, notify
 from tflgpu_flows.results.rows import ConversionRow, Key, LatencyRow, ModelRow, RunRow
 from tflgpu_flows.results.statuses import explain_status, fails
@@ -46,7 +47,7 @@ class Outcome:
             targets = sorted({key.target for key, model in self.models.items() if fails(model)})
             causes.append(f"{failed} of {len(self._deciding)} models failed on {' and '.join(targets)}")
         if self.gated and self.comparison and self.comparison.tripped:
-            causes.append(f"the gate found regressions: {len(self.comparison.regressions)}")
+            causes.append(f"the gate found regressions: {Groups(self.comparison).summary}")
         if self.unverified:
             causes.append(self.unverified)
         return "; ".join(causes)

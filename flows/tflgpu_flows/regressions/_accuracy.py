@@ -54,7 +54,10 @@ class _Errors:
                 later = positions[positions.index(reference) + 1 :]
                 first = bisect.bisect(later, False, key=lambda at: self._grew(key, tensor, reference, at))
                 since = later[min(first, len(later) - 1)]
-                yield history.regression(key, "error", self._texts(key, tensor, reference, head), since)
+                again = any(self._grew(key, each, earlier[-1], head) for each in self._watched[key])
+                yield history.regression(
+                    key, "error", self._texts(key, tensor, reference, head), since, again
+                )
             elif earlier[-1] not in history.accepted.get((key, "error"), ()):
                 stood = self._grown(key, earlier[:-1], earlier[-1])
                 if stood and self._pair(key, stood[0], earlier[-1], head):

@@ -1,6 +1,8 @@
 """What a comparison finds."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 from tflgpu_flows.results.rows import Key
@@ -16,6 +18,7 @@ class Change:
     after: str
     message: str
     since: str  # The first run that showed it.
+    worsened: bool = False  # Whether it stood already, and the head run is worse than the one before.
 
 
 class Finding(NamedTuple):
@@ -45,6 +48,7 @@ class Comparison:
     notes: tuple[str, ...] = ()
     pinned: bool = False
     keys: tuple[Key, ...] = ()  # Those of the head run.
+    starts: Mapping[str, datetime | None] = field(default_factory=dict)  # By run.
 
     @property
     def tripped(self) -> bool:

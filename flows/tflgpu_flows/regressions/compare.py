@@ -46,6 +46,7 @@ def compare_runs(
         notes=tuple(notes),
         pinned=history.pinned,
         keys=tuple(sorted(history.models[-1])),
+        starts={run["run_id"]: run["started_at"] for run in history.runs},
     )
 
 

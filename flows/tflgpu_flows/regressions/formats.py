@@ -15,17 +15,53 @@ from rich.text import Text
 
 from tflgpu_flows.progress import plain
 from tflgpu_flows.regressions.changes import Change, Comparison
-from tflgpu_flows.results.rows import Key, varying_parts
+from tflgpu_flows.regressions.groups import Group, Groups, counted
+from tflgpu_flows.results.rows import Key
 
 _JSON_VERSION = 1
-_Section = tuple[str, Sequence[str], list[Sequence[str]]]  # A title, the columns and the rows.
+_Cell = Sequence[str]  # Its lines.
+_Section = tuple[str, Sequence[str], list[Sequence[_Cell]]]  # A title, the columns and the rows.
 
 
 def as_json(comparison: Comparison) -> str:
-    fields = {name: value for name, value in asdict(comparison).items() if name != "keys"}
-    for name in ("regressions", "fixes", "accepted"):
-        fields[name] = [change.pop("key")._asdict() | change for change in fields[name]]
-    return json.dumps({"version": _JSON_VERSION, "tripped": comparison.tripped, **fields}, indent=1)
+    """`regressions` has an item for each key. `new` and `standing` have the same items, in groups."""
+    groups = Groups(comparison)
+    fields = {
+        "version": _JSON_VERSION,
+        "tripped": comparison.tripped,
+        "summary": groups.summary,
+        "series": comparison.series,
+        "head": comparison.head,
+        "base": comparison.base,
+        "new": list(map(_group_fields, groups.new)),
+        "standing": list(map(_group_fields, groups.standing)),
+        "regressions": [_change_fields(change) for group in groups.regressions for change in group.changes],
+        "fixes": list(map(_change_fields, comparison.fixes)),
+        "accepted": list(map(_change_fields, comparison.accepted)),
+        "context": list(map(asdict, comparison.context)),
+        "notes": comparison.notes,
+        "pinned": comparison.pinned,
+    }
+    return json.dumps(fields, indent=1)
+
+
+def _change_fields(change: Change) -> dict[str, str]:
+    return change.key._asdict() | {
+        name: getattr(change, name) for name in ("kind", "before", "after", "message", "since")
+    }
+
+
+def _group_fields(group: Group) -> dict[str, object]:
+    key = group.changes[0].key
+    return {
+        "model": key.model,
+        "signature": key.signature,
+        "kind": group.kind,
+        "variants": group.variants,
+        "since": group.since,
+        "worsened": group.worsened,
+        "changes": list(map(_change_fields, group.changes)),
+    }
 
 
 def as_table(comparison: Comparison, width: int = 200) -> str:
@@ -36,7 +72,7 @@ def as_table(comparison: Comparison, width: int = 200) -> str:
         columns = (Column(name, overflow="fold", no_wrap=name == "kind") for name in names)
         table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
         for row in rows:
-            table.add_row(*(Text(plain(cell)) for cell in row))
+            table.add_row(*(Text("\n".join(map(plain, cell))) for cell in row))
         console.print(f"\n{title}", table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
@@ -44,7 +80,7 @@ def as_table(comparison: Comparison, width: int = 200) -> str:
 def as_markdown(comparison: Comparison) -> str:
     blocks = [f"## {headline(comparison, code_span)}", *map(code_span, comparison.notes)]
     for title, names, rows in _sections(comparison):
-        cells = (map(_cell, row) for row in rows)
+        cells = (["<br>".join(map(_cell, cell)) for cell in row] for row in rows)
         lines = (f"| {' | '.join(row)} |" for row in (names, ["---"] * len(names), *cells))
         blocks += [f"### {title}", "\n".join(lines)]
     return "\n\n".join(blocks)
@@ -64,7 +100,7 @@ def as_junit(comparison: Comparison) -> str:
     suites = ElementTree.Element("testsuites", attributes)
     suite = ElementTree.SubElement(suites, "testsuite", attributes)
     for key in keys:
-        name = plain(_label(key, Key._fields[1:]))
+        name = plain(_case_name(key))
         case = ElementTree.SubElement(suite, "testcase", classname=attributes["name"], name=name)
         if changes := failed.get(key) or accepted.get(key):
             message = plain("; ".join(change.message for change in changes))
@@ -81,60 +117,49 @@ def as_junit(comparison: Comparison) -> str:
 
 
 def headline(comparison: Comparison, quote: Callable[[str], str] = str) -> str:
-    counts = [_count(len(comparison.regressions), "regression", "regressions")]
-    if comparison.fixes:
-        counts.append(_count(len(comparison.fixes), "fix", "fixes"))
-    if comparison.accepted:
-        counts.append(f"{len(comparison.accepted)} accepted")
-    series, head = quote(comparison.series), quote(comparison.head)
-    if comparison.base is not None:
-        base = f"{'the pinned ' * comparison.pinned}{quote(comparison.base)}"
-        return f"{series}: {', '.join(counts)} in run {head}, against {base}"
-    if comparison.tripped:
-        return f"{series}: {', '.join(counts)} in run {head}"
-    return f"{series}: {head} is the first complete run, so there is nothing to compare it with"
-
-
-def labels(comparison: Comparison) -> dict[Key, str]:
-    """Each names its target, and the other columns that tell the keys of a target apart."""
-    changes = (*comparison.regressions, *comparison.fixes, *comparison.accepted)
-    keys = {*comparison.keys, *(change.key for change in changes)}
-    # The key of a conversion names no device, which would make that column seem to vary.
-    varying = varying_parts([key for key in keys if key.model and key.device], Key._fields[1:])
-    return {key: _label(key, ["target", *varying]) for key in keys}
+    groups, series, head = Groups(comparison), quote(comparison.series), quote(comparison.head)
+    if comparison.base is None and not comparison.tripped:
+        return f"{series}: {head} is the first complete run, so there is nothing to compare it with"
+    counts = [groups.summary]
+    if groups.fixes:
+        counts.append(counted(len(groups.fixes), "fix", "fixes"))
+    if groups.accepted:
+        counts.append(f"{len(groups.accepted)} accepted")
+    base = f", against {'the pinned ' * comparison.pinned}{quote(comparison.base)}" if comparison.base else ""
+    return f"{series}: {'; '.join(counts)} (run {head}{base})"
 
 
 def _sections(comparison: Comparison) -> Iterator[_Section]:
-    names = labels(comparison)
+    def since(group: Group) -> _Cell:
+        if group.worsened:
+            return [group.since, "worse in this run"]
+        return ["this run" if group.is_new else group.since]
+
+    groups = Groups(comparison)
     listed = {
-        "Regressions": comparison.regressions,
-        "Accepted": comparison.accepted,
-        "Fixes": comparison.fixes,
+        "New regressions": groups.new,
+        "Standing regressions": groups.standing,
+        "Accepted": groups.accepted,
+        "Fixes": groups.fixes,
     }
-    for title, changes in listed.items():
-        if changes:
-            rows: list[Sequence[str]] = [
-                (
-                    names[each.key],
-                    each.kind,
-                    each.message,
-                    "this run" if each.since == comparison.head else each.since,
-                )
-                for each in changes
+    for title, own in listed.items():
+        if own:
+            rows: list[Sequence[_Cell]] = [
+                ([each.label], [each.kind], list(map(str, each.details)), since(each)) for each in own
             ]
             yield title, ("model", "kind", "change", "since"), rows
     if comparison.context:
         rows = [
-            (f"{each.model}: {each.what}".removeprefix(": "), each.before, each.after)
+            ([f"{each.model}: {each.what}".removeprefix(": ")], [each.before], [each.after])
             for each in comparison.context
         ]
         yield "What else changed", ("what", "before", "after"), rows
 
 
-def _label(key: Key, columns: Iterable[str]) -> str:
+def _case_name(key: Key) -> str:
     if not key.model:
         return key.device or "(the run)"
-    details = ", ".join(filter(None, (getattr(key, name) for name in columns)))
+    details = ", ".join(filter(None, key[1:]))
     return f"{key.model} ({details})" if details else key.model
 
 
@@ -149,10 +174,6 @@ def code_span(text: str) -> str:
 def _cell(text: str) -> str:
     """A backslash of the text must not cancel the one that escapes a bar."""
     return code_span(text).replace(r"\|", r"\x5c|").replace("|", r"\|")
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number or 'no'} {one if number == 1 else many}"
 
 
 def _by_key(changes: Iterable[Change]) -> dict[Key, list[Change]]:

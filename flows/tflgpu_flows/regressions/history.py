@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -137,16 +138,21 @@ class History:
             since = (position if since is None else since) if worse(reference, now) else None
             if position == self.head:
                 if since is not None:
-                    yield self.regression(key, kind, describe(reference, now), since)
+                    yield self.regression(key, kind, describe(reference, now), since, worse(previous, now))
                 elif stood or worse(now, previous):
                     yield self.fix(key, kind, describe(previous, now))
             if position in accepted or (since is None and not self.pinned):
                 reference, since = now, None
             previous = now
 
-    def regression(self, key: Key, kind: Kind, texts: tuple[str, str, str], since: int) -> Finding:
+    def regression(
+        self, key: Key, kind: Kind, texts: tuple[str, str, str], since: int, worse_than_last: bool
+    ) -> Finding:
         accepted = self.head in self.accepted.get((key, kind), ())
-        return Finding("accepted" if accepted else "regression", self._change(key, kind, texts, since))
+        change = replace(
+            self._change(key, kind, texts, since), worsened=worse_than_last and since < self.head
+        )
+        return Finding("accepted" if accepted else "regression", change)
 
     def fix(self, key: Key, kind: Kind, texts: tuple[str, str, str]) -> Finding:
         return Finding("fix", self._change(key, kind, texts, self.head))

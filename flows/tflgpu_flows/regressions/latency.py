@@ -70,6 +70,7 @@ def latency_findings(history: History, settings: GateSettings) -> Iterator[Findi
         walk.learn(position)
     stood, previous = walk.since >= 0, walk.latest.copy()
     walk.judge(history.head)
+    slower = walk.is_slower_than(previous)
     for index in np.flatnonzero((walk.row_at[history.head] >= 0) & (stood | (walk.since >= 0))).tolist():
         key, since = walk.keys[index], int(walk.since[index])
         if since < 0:
@@ -81,7 +82,7 @@ def latency_findings(history: History, settings: GateSettings) -> Iterator[Findi
         message += f"; the best of {count} measurements" if count > 1 else "; measured once"
         if history.tracks[key][history.head].sha256 != walk.sha256[walk.admitted[index]]:
             message += "; with another model file"
-        yield history.regression(key, "latency", (old, new, message), since)
+        yield history.regression(key, "latency", (old, new, message), since, bool(slower[index]))
 
 
 class _Walk:
@@ -118,6 +119,11 @@ class _Walk:
         slow = np.where(self.measurements[rows] > 1, proof, suspicion) > 0
         self.since[at] = np.where(slow, np.where(self.since[at] < 0, position, self.since[at]), -1)
         self.judged[at], self._suspect[at] = sample, suspicion > 0
+
+    def is_slower_than(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """For each key, whether what was last judged would be a regression with that row as its baseline."""
+        ratio, floor_ms = self._settings.latency_ratio, self._settings.latency_floor_ms
+        return _excess(self.judged, self.sample[rows], self._margin, ratio, floor_ms)[1] > 0
 
     def _is_resized(self, rows: NDArray[np.int64], baseline: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Whether the model was bound to other shapes, so that its earlier times say nothing."""

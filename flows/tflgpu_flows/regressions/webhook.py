@@ -2,7 +2,8 @@
 
 import html
 import json
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import httpx
@@ -11,11 +12,13 @@ import tenacity
 from tflgpu_flows.addresses import conceal
 from tflgpu_flows.progress import plain
 from tflgpu_flows.regressions.changes import Comparison
-from tflgpu_flows.regressions.formats import as_json, headline, labels
+from tflgpu_flows.regressions.formats import as_json, headline
+from tflgpu_flows.regressions.groups import Groups, counted
+from tflgpu_flows.regressions.variants import Detail, variant_order
 from tflgpu_flows.results.rows import Key
 
 _ATTEMPTS, _TIMEOUT_SECONDS, _FIRST_PAUSE_SECONDS = 3, 10.0, 0.5
-_LINES, _LINE_LENGTH = 12, 280  # Slack cuts a message at 4,000 characters.
+_ENTRIES, _DETAILS, _LINE_LENGTH, _TEXT_LENGTH = 12, 6, 280, 3900  # Slack cuts a message at 4,000 characters.
 
 
 @dataclass(frozen=True)
@@ -78,24 +81,44 @@ def _post(url: str, payload: object) -> None:
 
 
 def _text(comparison: Comparison, troubles: Troubles) -> str:
-    names = labels(comparison)
-    newest_first = sorted(comparison.regressions, key=lambda change: change.since != comparison.head)
-    listed = [
-        ("New" if each.since == comparison.head else "Still", each.key, each.message) for each in newest_first
-    ]
-    regressed = {change.key for change in newest_first if change.kind == "status"}
-    listed += [("Failing", key, cause) for key, cause in troubles.failing.items() if key not in regressed]
-    listed += [("Fixed", change.key, change.message) for change in comparison.fixes]
-    lines = [f"{state}: {_quoted(f'{names[key]}: {message}')}" for state, key, message in listed[:_LINES]]
-    if len(listed) > _LINES:
-        lines.append(f"and {len(listed) - _LINES} more")
-    if troubles.missed:
-        lines.insert(0, f"No result was posted for the earlier runs {_quoted(', '.join(troubles.missed))}")
+    regressed = {change.key for change in comparison.regressions if change.kind == "status"}
     failures = [troubles.unverified] if troubles.unverified else []
     if troubles.failing and not (regressed or failures):
-        failures.append(f"{len(troubles.failing)} of its models did")
-    first = [f"tflgpu: the run failed, as {cause}" for cause in failures]
-    return "\n".join([*first, f"tflgpu {headline(comparison, _quoted)}", *lines])
+        failures.append(f"{len({key.name for key in troubles.failing})} of its models did")
+    lines = [f"tflgpu: the run failed, as {cause}" for cause in failures]
+    lines.append(f"tflgpu {headline(comparison, _quoted)}")
+    if troubles.missed:
+        lines.append(f"No result was posted for the earlier runs {_quoted(', '.join(troubles.missed))}")
+    failing = {key: cause for key, cause in troubles.failing.items() if key not in regressed}
+    text, entries = "\n".join(lines), list(_entries(Groups(comparison), failing))
+    for number, entry in enumerate(entries):
+        if number == _ENTRIES or len(text) + len(entry) > _TEXT_LENGTH:
+            return f"{text}\nand {len(entries) - number} more"
+        text += f"\n{entry}"
+    return text
+
+
+def _entries(groups: Groups, failing: Mapping[Key, str]) -> Iterator[str]:
+    for group in groups.regressions:
+        state = "Worse" if group.worsened else "New" if group.is_new else "Still"
+        yield _entry(state, group.label, group.details)
+    by_model = defaultdict[str, dict[Key, str]](dict)
+    for key in sorted(failing, key=variant_order):
+        by_model[key.name][key] = failing[key]
+    for name, causes in sorted(by_model.items()):
+        label = f"{name} ({groups.variants.name(causes)})"
+        yield _entry("Failing", label, groups.variants.details(causes.items()))
+    for group in groups.fixes:
+        yield _entry("Fixed", group.label, group.details)
+
+
+def _entry(state: str, label: str, details: Sequence[Detail]) -> str:
+    if len(details) == 1:
+        return f"{state}: {_quoted(f'{label}: {details[0]}')}"
+    lines = [_quoted(str(detail)) for detail in details[:_DETAILS]]
+    if len(details) > _DETAILS:
+        lines.append(f"and {counted(len(details) - _DETAILS, 'more variant')}")
+    return "\n    ".join([f"{state}: {_quoted(label)}", *lines])
 
 
 def _quoted(text: str) -> str:

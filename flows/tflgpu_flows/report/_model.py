@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from tflgpu_flows.report._accuracy import accuracy_section
+from tflgpu_flows.report._changes import state
 from tflgpu_flows.report._results import Results
 from tflgpu_flows.report.widgets import (
     Column,
@@ -33,6 +34,7 @@ from tflgpu_flows.results.rows import (
 from tflgpu_flows.results.statuses import STAGES, WHOLE_STATUSES
 
 _COLOURS, _ON_ROOFLINE = 6, 40
+_OUTPUTS_TOO = "the model's outputs are wrong too"
 _TIMINGS = {"median_ms": "Median", "p90_ms": "90th percentile", "min_ms": "Fastest", "iqr_ms": "Spread"}
 
 
@@ -43,6 +45,7 @@ def model_page(results: Results, key: Key) -> dict[str, Any]:
     kernels = sorted(results.kernels[key], key=lambda kernel: -(kernel["duration_ms"] or 0))
     of_run = results.run if results.run["device"] == key.device else RunRow()
     peaks = latency if latency.get("peak_gb_per_s") else of_run
+    variants, regressions = results.variants[key.model, key.signature], results.regressions(key)
     return {
         "key": key,
         "model": model,
@@ -50,11 +53,24 @@ def model_page(results: Results, key: Key) -> dict[str, Any]:
         "badge": status(model),
         "error": results.errors.get(key),
         "variants": [
-            (results.link(other), status(results.models[other]), other == key)
-            for other in results.variants[key.model, key.signature]
+            (
+                results.link(other),
+                status(results.models[other]),
+                state(results.regressions(other)),
+                other == key,
+            )
+            for other in variants
         ],
+        "regressions": [(group, results.groups.began(group)) for group in regressions],
+        "regressed": state(regressions),
+        "elsewhere": [
+            (group, results.link(group.changes[0].key))
+            for group in results.regressions(*variants)
+            if group not in regressions
+        ],
+        "diagnosis": _diagnosis(model),
         "files": _files(model),
-        "conversion": _conversion(results.conversion(key)),
+        "conversion": _conversion(results, results.conversion(key)),
         "stages": [f"{name} {seconds:.2f} s" for name in STAGES if (seconds := model.get(f"{name}_seconds"))],
         "strip": [(place, [op["op_index"] for op in run]) for place, run in groupby(ops, _place)],
         "ops": _ops(ops),
@@ -69,6 +85,18 @@ def model_page(results: Results, key: Key) -> dict[str, Any]:
     }
 
 
+def _diagnosis(model: ModelRow) -> str:
+    """What it adds to the model's message, whose clauses and figures it often repeats."""
+    said, clauses = model["message"] or "", []
+    for clause in (model["diagnosis_message"] or "").split("; "):
+        claim, _, figures = clause.rpartition(": ")
+        if clause in said or (clause == _OUTPUTS_TOO and said.startswith("output ")):
+            continue
+        # The bound may differ in its last digit, as an op alone is allowed a little less.
+        clauses.append(claim if claim and figures.partition(", where ")[0] in said else clause)
+    return "; ".join(clauses)
+
+
 def _files(model: ModelRow) -> dict[str, str]:
     paths = {
         "Diagnosis": model["diagnosis_path"] and f"{model['diagnosis_path']}/diagnosis.json",
@@ -80,17 +108,16 @@ def _files(model: ModelRow) -> dict[str, str]:
     return {label: link for label, path in paths.items() if (link := result_link(path))}
 
 
-def _conversion(row: ConversionRow | None) -> Widget | None:
+def _conversion(results: Results, row: ConversionRow | None) -> Widget | None:
     if row is None:
         return None
-    paths = {"Converted model": row["converted_path"], "Initial state": row["state_path"]}
     tone = "good" if row["status"] in WHOLE_STATUSES else "neutral" if row["status"] == "partial" else "bad"
     return {
         "badge": {"value": row["status"], "tone": tone},
         "message": row["message"],
         "figures": before_and_after(row),
         "lists": {"Changed": row["changes"], "On the CPU": row["remaining"], "Note": row["notes"]},
-        "files": {label: link for label, path in paths.items() if (link := result_link(path))},
+        "files": results.converted_files(row),
     }
 
 

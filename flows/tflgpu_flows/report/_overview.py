@@ -1,14 +1,14 @@
-"""The page that answers: is anything worse than last time?"""
+"""The page that answers: what can ship, and is anything worse than last time?"""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
-from tflgpu_core.errors import UsageError
 from tflgpu_core.options import LITERT_PROFILE, OPENCL
-from tflgpu_flows.regressions.changes import Change, Comparison
-from tflgpu_flows.regressions.compare import compare_runs
+from tflgpu_flows.regressions.variants import Variants, variant_order
+from tflgpu_flows.report._changes import changes_table
 from tflgpu_flows.report._results import Results
+from tflgpu_flows.report._shipping import shipping_section
 from tflgpu_flows.report.widgets import Column, Widget, status, table, tone
 from tflgpu_flows.results.rows import Key, ModelRow, setup_of
 from tflgpu_flows.results.statuses import STATUSES, explain_status, fails, falls_short, severity
@@ -17,14 +17,18 @@ _SPARK_POINTS, _MESSAGE_LENGTH = 30, 400
 
 
 def overview_page(results: Results) -> dict[str, Any]:
-    run, comparison = results.run, _compare(results)
+    run, comparison = results.run, results.comparison
+    groups = results.groups
     started, finished = run["started_at"], run["finished_at"]
     return {
         "base": next((other for other in results.series.runs if other["run_id"] == comparison.base), None),
         "comparison": comparison,
-        "regressions": _changes(results, "regressions", comparison.regressions),
-        "fixes": _changes(results, "fixes", comparison.fixes),
-        "accepted": _changes(results, "accepted", comparison.accepted),
+        "shipping": shipping_section(results),
+        "groups": groups,
+        # No new one is left for a second page.
+        "regressions": changes_table(results, "regressions", groups.regressions, max(10, len(groups.new))),
+        "fixes": changes_table(results, "fixes", groups.fixes),
+        "accepted": changes_table(results, "accepted", groups.accepted),
         "context": table(
             "context",
             [
@@ -40,6 +44,7 @@ def overview_page(results: Results) -> dict[str, Any]:
         "unfinished": _unfinished(results),
         "statuses": _statuses(results),
         "failing": sum(map(fails, results.models.values())),
+        "of_peer": sum(falls_short(model) and not fails(model) for model in results.models.values()),
         "total": sum(not model["advisory"] for model in results.models.values()),
         "passed": {
             target: [
@@ -54,45 +59,33 @@ def overview_page(results: Results) -> dict[str, Any]:
     }
 
 
-def _compare(results: Results) -> Comparison:
-    """A fault in the gate's own files should not take the dashboard with it."""
-    series, head = results.series.name, results.run["run_id"]
-    if not results.run["complete"]:
-        return Comparison(series, head, None)
-    try:
-        return compare_runs(results.store, head=head)
-    except UsageError as error:
-        return Comparison(series, head, None, notes=(f"The runs could not be compared: {error}",))
-
-
-def _changes(results: Results, name: str, changes: Iterable[Change]) -> Widget:
-    def row(change: Change) -> list[Any]:
-        model = results.link(change.key) if change.key.model else change.key.device or "The run"
-        return [model, change.kind, change.message[:_MESSAGE_LENGTH], since.get(change.since, change.since)]
-
-    history = results.history
-    since = {run["run_id"]: time[:16] for run, time in zip(history.runs, history.times, strict=True)}
-    columns = [Column("Model", "name"), Column("Kind", facet=True), Column("What changed", "prose")]
-    return table(
-        name,
-        [*columns, Column("Since", "time", "UTC")],
-        map(row, changes),
-        page=10 if name == "regressions" else 5,
-    )
-
-
 def _failures(results: Results, name: str, models: Mapping[Key, ModelRow]) -> Widget:
-    """Another run's rows get no link, as a model's page would show something else."""
+    """A row for each model and way of failing. Another run's get no link, as a page would show other things."""
 
-    def row(key: Key, model: ModelRow) -> list[Any]:
-        other = {"value": key.name, "note": f"{key.setup} · {key.precision}"}
-        cause = model["diagnosis_message"] if model["diagnosis_cause"] else explain_status(model)
-        link = results.link(key) if models is results.models else other
-        return [link, status(model), model["stage"], (cause or "")[:_MESSAGE_LENGTH]]
+    def row(keys: list[Key]) -> list[Any]:
+        first, link = models[keys[0]], results.link(keys[0]) if models is results.models else {}
+        lines = (
+            str(detail)[:_MESSAGE_LENGTH]
+            for detail in variants.details((key, _cause(models[key])) for key in keys)
+        )
+        return [
+            link | {"value": keys[0].name, "note": variants.name(keys)},
+            status(first),
+            first["stage"],
+            "\n".join(lines),
+        ]
 
+    variants, alike = Variants(models), defaultdict(list)
+    for key, model in models.items():
+        if falls_short(model):
+            alike[key.name, model["stage"], *status(model).values()].append(key)
     columns = [Column("Model", "name"), Column("Status", "badge", facet=True), Column("Stage")]
-    rows = (row(key, model) for key, model in models.items() if falls_short(model))
+    rows = (row(sorted(keys, key=variant_order)) for keys in alike.values())
     return table(name, [*columns, Column("Cause", "prose")], rows, page=10)
+
+
+def _cause(model: ModelRow) -> str:
+    return (model["diagnosis_message"] if model["diagnosis_cause"] else explain_status(model)) or ""
 
 
 def _unfinished(results: Results) -> dict[str, Any] | None:
@@ -102,6 +95,7 @@ def _unfinished(results: Results) -> dict[str, Any] | None:
     return {
         "stored": len(models),
         "pending": sum(bool(model["pending"]) for model in models.values()),
+        "failing": sum(map(falls_short, models.values())),
         "failures": _failures(results, "failures-so-far", models),
     }
 

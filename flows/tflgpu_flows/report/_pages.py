@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 
+from tflgpu_flows.regressions.groups import counted
 from tflgpu_flows.regressions.runs import StoredRun
 from tflgpu_flows.report._model import model_page
 from tflgpu_flows.report._models import models_page
@@ -48,7 +49,7 @@ def _pages_of(environment: jinja2.Environment, store: Store, series: Series) -> 
 
 def _render(environment: jinja2.Environment, results: Results, name: str, content: dict[str, Any]) -> str:
     shared = {"page": name, "series": results.series, "run": results.run, "cpu_devices": results.cpu_devices}
-    shared["targets"] = results.targets
+    shared |= {"targets": results.targets, "cadence": results.cadence}
     return environment.get_template(f"{name}.html").render(shared | content)
 
 
@@ -64,7 +65,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     environment.globals["meanings"] = STATUSES
-    environment.filters |= {"figure": _figure, "percent": _percent, "when": _when, "counted": _counted}
+    environment.filters |= {"figure": _figure, "percent": _percent, "when": _when, "counted": counted}
     environment.filters["setup"] = setup_of
     return environment
 
@@ -84,7 +85,3 @@ def _percent(share: float | None) -> str:
 
 def _when(time: datetime | None) -> str:
     return f"{time:%Y-%m-%d %H:%M} UTC" if time else "an unknown time"
-
-
-def _counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -8,9 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tflgpu_core.options import OPENCL, TARGETS
+from tflgpu_core.errors import UsageError
+from tflgpu_core.options import LITERT_PROFILE, OPENCL, TARGETS
+from tflgpu_flows.regressions.changes import Comparison
+from tflgpu_flows.regressions.compare import compare_runs
+from tflgpu_flows.regressions.groups import Group, Groups
+from tflgpu_flows.regressions.variants import variant_order
+from tflgpu_flows.report.cadence import Cadence
 from tflgpu_flows.report.history import Timeline
 from tflgpu_flows.report.series import Series, profile_order
+from tflgpu_flows.report.widgets import result_link
 from tflgpu_flows.results.rows import (
     BASELINE_ROLE,
     AccuracyRow,
@@ -55,8 +62,11 @@ class Results:
         rows = store.by_key(ModelRow, self.run["run_id"])
         self.models = {key: rows[key] for key in sorted(rows, key=_order)}
         self.latency = store.by_key(LatencyRow, self.run["run_id"])
-        conversions = store.by_key(ConversionRow, self.run["run_id"]).items()
-        self._conversions = {(key.model, key.signature, key.precision): row for key, row in conversions}
+        self.conversions: dict[tuple[str, str], list[ConversionRow]] = {}  # By model and precision.
+        for key, row in sorted(store.by_key(ConversionRow, self.run["run_id"]).items()):
+            self.conversions.setdefault((key.model, key.precision), []).append(row)
+        self.comparison = self._compare()
+        self.groups, self.cadence = Groups(self.comparison), Cadence(series.history)
         self.profiles = sorted({key.profile for key in rows}, key=profile_order)
         self.targets = [target for target in TARGETS if any(key.target == target for key in rows)]
         self.history = Timeline(store, series.history)
@@ -93,22 +103,73 @@ class Results:
 
     def conversion(self, key: Key) -> ConversionRow | None:
         """One conversion serves all of a model's targets and, as a rule, all of its signatures."""
-        found = self._conversions.get
-        return found((key.model, key.signature, key.precision)) or found((key.model, "", key.precision))
+        rows = {row["signature"] or "": row for row in self.conversions.get((key.model, key.precision), ())}
+        return rows.get(key.signature) or rows.get("")
+
+    def converted_files(self, row: ConversionRow) -> dict[str, str]:
+        """Links by label, to those of its files that are still there."""
+        paths = {"Converted model": row["converted_path"], "Initial state": row["state_path"]}
+        return {
+            label: link
+            for label, path in paths.items()
+            if path in self._converted and (link := result_link(path))
+        }
+
+    def regressions(self, *keys: Key) -> list[Group]:
+        """Those that any of these results of one model is part of, the latest first."""
+        return [
+            group
+            for group in self._regressions.get(keys[0].model, ())
+            if any(key in keys for change in group.changes for key in self._pages_for(change.key))
+        ]
 
     def variant(self, key: Key) -> str:
-        return " · ".join(filter(None, (getattr(key, name) for name in self.varying)))
+        parts = (part for part in self.varying if (part, key.profile) != ("profile", LITERT_PROFILE))
+        return " · ".join(filter(None, (getattr(key, part) for part in parts)))
 
     def link(self, key: Key) -> dict[str, Any]:
         """A cell that names a model. One that has left the zoo has no page."""
-        shown = key
-        if not key.device:  # The key of a conversion, which each page of its model shows.
-            same = (
-                each for each in self.models if (each.model, each.precision) == (key.model, key.precision)
-            )
-            shown = next((each for each in same if key.signature in ("", each.signature)), key)
-        href = self.series.page_of(shown) if shown in self.models else None
+        href = next(map(self.series.page_of, self._pages_for(key)), None)
         return {"value": key.name, "href": href, "note": self.variant(key)}
+
+    def _pages_for(self, key: Key) -> list[Key]:
+        """A conversion's key names no device. It belongs to the results of its target, or else to all."""
+        if key.device or key in self.models:
+            return [key] * (key in self.models)
+        same = [
+            each
+            for each in self._by_model.get(key.model, ())
+            if each.precision == key.precision and key.signature in ("", each.signature)
+        ]
+        return [each for each in same if each.target == key.target] or same
+
+    @cached_property
+    def _by_model(self) -> dict[str, list[Key]]:
+        found = defaultdict(list)
+        for key in sorted(self.models, key=variant_order):
+            found[key.model].append(key)
+        return found
+
+    @cached_property
+    def _regressions(self) -> dict[str, list[Group]]:
+        found = defaultdict(list)
+        for group in self.groups.regressions:
+            found[group.changes[0].key.model].append(group)
+        return found
+
+    @cached_property
+    def _converted(self) -> set[str]:
+        return {f"converted/{name}" for name in self.store.list_files("converted")}
+
+    def _compare(self) -> Comparison:
+        """A fault in the gate's own files should not take the dashboard with it."""
+        series, head = self.series.name, self.run["run_id"]
+        if not self.run["complete"]:
+            return Comparison(series, head, None)
+        try:
+            return compare_runs(self.store, head=head)
+        except UsageError as error:
+            return Comparison(series, head, None, notes=(f"The runs could not be compared: {error}",))
 
     def _read(self, table: str, columns: str) -> pa.Table:
         return self.store.read(table, runs=[self.run["run_id"]], columns=[*Key._fields, *columns.split()])

@@ -22,13 +22,20 @@ _FIGURES = {
 def trends_page(results: Results) -> dict[str, Any]:
     history = results.history
     summary = history.summary(_SETUP)
-    named = [
-        part for part in _SETUP if part in ("target", "device", "precision") or summary[part].nunique() > 1
-    ]
+    distinct = summary[_SETUP].drop_duplicates()
+
+    def name(rows: pd.DataFrame) -> str:
+        """The device, whose name may be long, comes after what tells most lines apart."""
+        first = rows.iloc[0]
+        alike = distinct[distinct.target == first.target]
+        parts = ("target", "profile", "precision", "device", "schedule")
+        named = (part for part in parts if part not in ("profile", "schedule") or alike[part].nunique() > 1)
+        return " · ".join(filter(None, (first[part] for part in named)))
+
     groups = sorted(
         summary.groupby(_SETUP, observed=True), key=lambda one: (profile_order(one[0][0]), one[0])
     )
-    setups = {" · ".join(filter(None, rows[named].iloc[0])): rows for _, rows in groups}
+    setups = {name(rows): rows for _, rows in groups}
 
     def over_time(column: str, count: str, y: Widget) -> Widget | None:
         traces = []
@@ -55,6 +62,19 @@ def trends_page(results: Results) -> dict[str, Any]:
             [started, Column("What"), Column("Before"), Column("After")],
             ([history.times[position], *rest] for position, *rest in reversed(history.changes)),
             page=10,
+        ),
+        "gaps": table(
+            "gaps",
+            [
+                Column("Last run before", "time", "UTC"),
+                Column("First run after", "time", "UTC"),
+                Column("Gap", "count", "days"),
+            ],
+            (
+                [f"{gap.start:%Y-%m-%d %H:%M}", f"{gap.end:%Y-%m-%d %H:%M}", gap.days]
+                for gap in reversed(results.cadence.gaps)
+            ),
+            page=5,
         ),
         "runs": table(
             "runs",

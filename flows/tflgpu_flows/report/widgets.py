@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote
 
@@ -25,8 +25,18 @@ class Column(NamedTuple):
     optional: bool = False  # Whether it is left out when it has no value.
 
 
-def table(name: str, columns: Sequence[Column], rows: Iterable[Sequence[Any]], *, page: int = 25) -> Widget:
-    """A cell is a value, or a dict with `value` and any of `href`, `note`, `tone` and `points`."""
+def table(
+    name: str,
+    columns: Sequence[Column],
+    rows: Iterable[Sequence[Any]],
+    *,
+    page: int = 25,
+    subsets: Mapping[str, Sequence[int]] | None = None,
+) -> Widget:
+    """A cell is a value, or a dict with `value` and any of `href`, `note`, `tone` and `points`.
+
+    `subsets` has the positions of the rows that each choice of the menu "Show" leaves.
+    """
     cells = [[_cell(cell) for cell in row] for row in rows]
     kept = [
         index
@@ -36,6 +46,7 @@ def table(name: str, columns: Sequence[Column], rows: Iterable[Sequence[Any]], *
     return {
         "name": name,
         "page": page,
+        "subsets": subsets or {},
         "columns": [columns[index]._asdict() for index in kept],
         "rows": [[row[index] for index in kept] for row in cells],
     }

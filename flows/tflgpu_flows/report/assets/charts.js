@@ -1,7 +1,8 @@
-// Draws the charts of `_widgets.py` with Plotly.
+// Draws the charts of `widgets.py` with Plotly.
 "use strict";
 (() => {
   const SYMBOLS = ["circle", "square", "diamond", "triangle-up", "cross", "star"];
+  const GLYPHS = { circle: "●", square: "■", diamond: "◆", "triangle-up": "▲", cross: "✚", star: "★", x: "✖" };
   const DASHES = ["solid", "dash", "dot", "dashdot"];
   const FEW_POINTS = 40;
   const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -53,6 +54,27 @@
     return { ...common, ...gaps, ...byStyle[style] };
   }
 
+  // Plotly's own legend cuts off what is wider than the chart. This one wraps, and hides a line as that does.
+  function legend(spec, traces, plot) {
+    const entries = traces.map(({ line, marker, mode }, position) => {
+      const { name, style } = spec.traces[position];
+      const entry = Object.assign(document.createElement("button"), { ariaPressed: "true" }), key = document.createElement("i");
+      key.style.color = marker.color ?? line.color;
+      key.dataset.dash = mode?.includes("lines") ? line.dash : "";
+      key.textContent = style === "bars" ? (marker.pattern.shape ? "▨" : "■") : GLYPHS[marker.symbol ?? "circle"] ?? "";
+      entry.append(key, name);
+      entry.onclick = () => {
+        const visible = entry.ariaPressed !== "true";
+        entry.ariaPressed = String(visible);
+        Plotly.restyle(plot, { visible }, [position]);
+      };
+      return entry;
+    });
+    const made = Object.assign(document.createElement("div"), { className: "legend" });
+    made.append(...entries);
+    return made;
+  }
+
   function draw(holder) {
     const spec = JSON.parse(holder.querySelector("script").textContent);
     const traces = spec.traces.map((one, position) => trace(one, position, spec));
@@ -60,10 +82,10 @@
     const times = all("x").sort(), marks = Object.entries(spec.marks ?? {}).filter(([x]) => x >= times[0]);
     const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("muted") };
     const layout = {
-      height: bars ? 110 + spec.traces[0].y.length * (10 + 13 * traces.length) : 280 + 20 * traces.length,
+      height: bars ? 80 + spec.traces[0].y.length * (10 + 13 * traces.length) : 280,
       margin: { l: 10, r: 16, t: 20, b: 10 }, font, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
       xaxis: axis(spec.x, all("x"), false), yaxis: axis(spec.y, bars ? spec.traces[0].y : all("y"), true),
-      showlegend: true, legend: { orientation: "h", x: 0, y: 1.06, yanchor: "bottom" },
+      showlegend: false,
       hovermode: "closest", hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { ...font, color: colour("text") } },
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
       shapes: marks.map(([x]) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: colour("muted"), width: 1, dash: "dot" } })),
@@ -71,6 +93,8 @@
     };
     const plot = holder.querySelector("div") ?? holder.appendChild(document.createElement("div"));
     holder.style.minHeight = plot.style.height = `${layout.height}px`;
+    holder.parentNode.querySelector(".legend")?.remove();
+    holder.before(legend(spec, traces, plot));
     Plotly.newPlot(plot, traces, layout, { displayModeBar: false, responsive: true });
   }
 

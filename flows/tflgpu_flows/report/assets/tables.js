@@ -1,4 +1,4 @@
-// Draws the tables of `_widgets.py`. What comes from the data is only ever set as text.
+// Draws the tables of `widgets.py`. What comes from the data is only ever set as text.
 "use strict";
 (() => {
   const NOTHING = "–", SMALL_TABLE = 8, NARROW_TABLE = 3, SHOWN_LINKS = 3;
@@ -50,6 +50,7 @@
     if (value == null || value === "") return [kind === "prose" ? "" : element("span", { className: "muted" }, NOTHING)];
     if (kind === "links") return links(cell.links);
     if (kind === "badge" || kind === "place") return [element("span", { className: `${kind} ${cell.tone}` }, value)];
+    if (kind === "prose") return String(value).split("\n").map((line) => element("p", {}, linked({}, line)));
     if (typeof value !== "number") return [linked(cell, value)];
     if (kind === "spark") return [sparkline(cell.points)];
     if (kind === "share") {
@@ -76,6 +77,11 @@
     return unit ? `${title} (${unit})` : title;
   }
 
+  // A file has no meter or percent sign beside its figures, so its heading says what they are.
+  function csvHeading({ title, unit, kind }) {
+    return heading({ title, unit: [unit, kind === "share" && "fraction of 1"].filter(Boolean).join(", ") });
+  }
+
   function asCell(raw) {
     if (Array.isArray(raw)) return { value: raw.map((link) => link.value).join(", "), links: raw };
     return raw !== null && typeof raw === "object" ? raw : { value: raw };
@@ -99,7 +105,7 @@
 
   function download(name, columns, rows) {
     const fields = columns.flatMap((column, i) => {
-      const head = heading(column), { kind } = column;
+      const head = csvHeading(column), { kind } = column;
       const main = [head, (row) => (kind === "spark" ? row[i].points?.join(" ") : row[i].value)];
       return rows.some((row) => row[i].note) ? [main, [`${head} note`, (row) => row[i].note]] : [main];
     });
@@ -110,45 +116,82 @@
     setTimeout(() => URL.revokeObjectURL(href), 60_000);
   }
 
+  // A table's state is in the address alone, as in `#models.show=failing&models.sort=Latency (ms)`.
+  // Controls write there, and they, the rows and the CSV are all set from there.
+  const address = () => new URLSearchParams(location.hash.slice(1));
+
   function drawTable(holder) {
-    const { name, page, columns, rows: raw } = JSON.parse(holder.firstElementChild.textContent);
+    const { name, page, columns, subsets, rows: raw } = JSON.parse(holder.firstElementChild.textContent);
     const rows = raw.map((row) => row.map(asCell));
     const words = rows.map((row) => row.map((cell) => `${typeof cell.value === "string" ? cell.value : ""} ${cell.note ?? ""}`).join(" ").toLowerCase());
-    let shown = rows, start = 0, order = null;
+    const read = (field) => address().get(`${name}.${field}`) ?? "";
+    let shown = rows, current = 1;
 
-    const search = element("input", { type: "search", placeholder: "Filter…", ariaLabel: `Filter ${name}`, oninput: select });
-    const facets = columns.flatMap(({ title, facet }, index) => {
-      const values = facet ? [...new Set(rows.map((row) => row[index].value).filter(Boolean))].sort(collator.compare) : [];
-      const options = [new Option(`${title}: all`, ""), ...values.map((value) => new Option(value, value))];
-      return values.length > 1 ? [[index, element("select", { ariaLabel: title, onchange: select }, ...options)]] : [];
-    });
+    function write(fields) {
+      const state = address();
+      for (const [field, value] of Object.entries({ page: "", ...fields })) {
+        if (value) state.set(`${name}.${field}`, value);
+        else state.delete(`${name}.${field}`);
+      }
+      for (const [field, value] of [...state]) if (!value) state.delete(field); // An anchor.
+      history.replaceState(null, "", `${location.href.split("#")[0]}${`#${state}`.replace(/^#$/, "")}`);
+      update();
+    }
+
+    function menu(title, values, keeps) {
+      const field = title.toLowerCase(), options = values.map((value) => new Option(value, value));
+      const control = element("select", { ariaLabel: title, autocomplete: "off", onchange: () => write({ [field]: control.value }) },
+        new Option(`${title}: all`, ""), ...options);
+      return { field, control, keeps, offered: values.length > 1 };
+    }
+
+    const search = element("input", { type: "search", placeholder: "Filter…", ariaLabel: `Filter ${name}`, autocomplete: "off", oninput: () => write({ search: search.value }) });
+    const members = new Map(Object.entries(subsets).map(([subset, positions]) => [subset, new Set(positions)]));
+    const menus = [
+      ...(members.size ? [menu("Show", [...members.keys()], (value, i) => members.get(value)?.has(i))] : []),
+      ...columns.flatMap(({ title, facet }, index) => {
+        const values = [...new Set(facet ? rows.map((row) => row[index].value) : [])].filter(Boolean).sort(collator.compare);
+        return facet ? [menu(title, values, (value, i) => rows[i][index].value === value)] : [];
+      }),
+    ];
     const heads = columns.map(({ title, unit, kind }, index) =>
       element("th", { scope: "col", className: `as-${kind}` },
         element("button", { onclick: () => sort(index) }, title), unit ? element("small", {}, unit) : null));
     const button = (label, onclick) => element("button", { className: "button", onclick }, label);
-    const previous = button("Previous", () => show(start - page)), next = button("Next", () => show(start + page));
+    const turn = (to) => write({ page: to > 1 ? to : "" });
+    const previous = button("Previous", () => turn(current - 1)), next = button("Next", () => turn(current + 1));
+    const clear = button("Clear", () => write(Object.fromEntries(["search", ...menus.map(({ field }) => field)].map((field) => [field, ""]))));
+    const tools = element("div", { className: "tools" }, search, ...menus.map(({ control }) => control), clear);
     const body = element("tbody"), count = element("span", { role: "status" });
+    tools.hidden = rows.length <= SMALL_TABLE && !members.size;
 
     function sort(index) {
-      const { kind } = columns[index], was = heads[index].ariaSort;
-      const descending = was ? was === "ascending" : NUMERIC.has(kind);
-      heads.forEach((head) => head.removeAttribute("aria-sort"));
-      heads[index].ariaSort = descending ? "descending" : "ascending";
-      order = comparing(index, kind, descending ? -1 : 1);
-      select();
+      const was = heads[index].ariaSort, descending = was ? was === "ascending" : NUMERIC.has(columns[index].kind);
+      write({ sort: heading(columns[index]), order: descending ? "descending" : "" });
     }
 
-    function select() {
-      const terms = search.value.toLowerCase().split(/\s+/);
-      shown = rows.filter((row, i) => terms.every((term) => words[i].includes(term)) &&
-        facets.every(([index, menu]) => !menu.value || row[index].value === menu.value));
-      if (order) shown.sort(order);
-      show(0);
+    // A bookmark may name a value that no row has tonight. Its menu then shows it, above no rows.
+    function setControls() {
+      if (search.value !== read("search")) search.value = read("search");
+      for (const { field, control, offered } of menus) {
+        const value = read(field);
+        if (![...control.options].some((option) => option.value === value)) control.add(new Option(value, value));
+        Object.assign(control, { value, hidden: !offered && !value });
+      }
+      clear.hidden = !search.value && menus.every(({ control }) => !control.value);
+      tools.hidden &&= clear.hidden;
     }
 
-    function show(from) {
-      start = from;
-      const end = Math.min(start + page, shown.length), total = shown.length.toLocaleString("en");
+    function update() {
+      setControls();
+      const terms = search.value.toLowerCase().split(/\s+/), chosen = menus.filter(({ control }) => control.value);
+      shown = rows.filter((_, i) => terms.every((term) => words[i].includes(term)) &&
+        chosen.every(({ control, keeps }) => keeps(control.value, i)));
+      const sorted = columns.findIndex((column) => heading(column) === read("sort")), descending = read("order") === "descending";
+      heads.forEach((head, index) => { head.ariaSort = index !== sorted ? null : descending ? "descending" : "ascending"; });
+      if (sorted >= 0) shown.sort(comparing(sorted, columns[sorted].kind, descending ? -1 : 1));
+      current = Math.max(1, Math.min(Number.parseInt(read("page"), 10) || 1, Math.ceil(shown.length / page)));
+      const start = (current - 1) * page, end = Math.min(start + page, shown.length), total = shown.length.toLocaleString("en");
       body.replaceChildren(...shown.slice(start, end).map((row) => element("tr", {}, ...row.map((cell, i) => drawCell(columns[i], cell)))));
       const paged = shown.length > page;
       count.textContent = !shown.length ? "No row matches" : paged ? `${start + 1}–${end} of ${total} rows` : `${total} row${shown.length > 1 ? "s" : ""}`;
@@ -156,13 +199,13 @@
       Object.assign(next, { hidden: !paged, disabled: end === shown.length });
     }
 
-    const tools = rows.length > SMALL_TABLE || name === "models" ? [search, ...facets.map(([, menu]) => menu)] : [];
     holder.append(
-      element("div", { className: "tools" }, ...tools),
+      tools,
       element("div", { className: "scroll" }, element("table", { className: columns.length > NARROW_TABLE ? "wide" : "" },
         element("thead", {}, element("tr", {}, ...heads)), body)),
       element("div", { className: "pager" }, count, previous, next, button("Export CSV", () => download(name, columns, shown))));
-    show(0);
+    update();
+    for (const event of ["hashchange", "pageshow"]) addEventListener(event, update);
   }
 
   document.querySelectorAll(".table").forEach(drawTable);
