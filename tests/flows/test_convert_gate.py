@@ -5,7 +5,8 @@ import pytest
 from commands import tflgpu
 from nights import Nights
 from report_results import MARKUP, add_run, model, new_store, page
-from tflgpu_flows.regressions.formats import as_table, labels
+from tflgpu_flows.regressions.formats import as_table
+from tflgpu_flows.regressions.groups import Groups
 from tflgpu_flows.report.site import build_report
 
 
@@ -57,7 +58,9 @@ def test_it_does_not_lengthen_the_names_of_the_others(tmp_path):
     nights = Nights(tmp_path)
     for status in ("converted", "failed"):
         nights.add({"m": night(status)["m"] | {"peer": {}}})
-    assert set(labels(nights.compare()).values()) == {"m (opencl)", "m (litert-gpu)"}
+    groups = Groups(comparison := nights.compare())
+    assert [group.label for group in groups.new] == ["m (litert-gpu)"]
+    assert [groups.variants.name([key]) for key in comparison.keys] == ["opencl", "litert-gpu"]
 
 
 def test_the_dashboard_shows_it_as_text_and_leads_from_the_regression_to_the_model(tmp_path):
@@ -66,6 +69,7 @@ def test_the_dashboard_shows_it_as_text_and_leads_from_the_regression_to_the_mod
     row = figures | {"message": MARKUP, "remaining": [MARKUP], "converted_path": "converted/a.tflite"}
     for number, status in enumerate(("converted", "partial")):
         add_run(store, number, [model("a", tables={"conversions": [row | {"status": status}]}), model("b")])
+    store.write_file("converted/a.tflite", b"")
     build_report(store)
     a, b = (name for name in store.list_files("report") if name.startswith("model-"))
     html = page(store, a)

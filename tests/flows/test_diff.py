@@ -20,6 +20,7 @@ from tflgpu_flows.cli.main import _app
 from tflgpu_flows.config.settings import GateSettings
 from tflgpu_flows.regressions import formats, webhook
 from tflgpu_flows.regressions.latency import latency_limits
+from tflgpu_flows.results.rows import Key
 
 ODD = "a|b\\| `c` [red]<b>&</b> @all <!channel> \x1b[2J\x00\ufffe\né"
 BROKEN = {"a": {"status": "crashed", "message": "SIGSEGV"}, "b": {"on_cpu": (1,)}}
@@ -160,9 +161,50 @@ def test_the_webhook_hears_only_of_changes(nights, hook, caplog):
     done = diff(nights, "--webhook", hook.url)
     assert (done.exit_code, done.stderr, len(hook.bodies)) == (1, "", 3)
     text = hook.bodies[-1]["text"]
-    assert "1 regression" in text and "<" not in text and "@all" not in text
+    assert "1 new regression" in text and "<" not in text and "@all" not in text
     assert hook.bodies[-1]["comparison"] == report(nights)
     assert "s3cret" not in caplog.text
+
+
+def test_a_change_counts_once_and_new_ones_come_before_those_that_stand(tmp_path, hook):
+    nights, both = Nights(tmp_path), {"precisions": ["fp32", "fp16"]}
+    fine = {"a": {}, "b": {}, "z": {"latency": timed(1.0)}}
+    for models in (fine, fine | BROKEN, fine | BROKEN):
+        nights.add(models, config=both)
+    assert "zoo: nothing new; 2 still stand since 2026-01-02 (run" in diff(nights).stdout
+    nights.add(BROKEN | {"z": {"latency": timed(9.0)}}, config=both)
+    table = diff(nights, "--webhook", hook.url).stdout
+    order = "New regressions", "z (opencl, fp32 and fp16)", "Standing regressions", "a (opencl", "b (opencl"
+    assert re.findall("|".join(map(re.escape, order)), table) == list(order)
+    (post,) = hook.bodies
+    first, *lines = post["text"].splitlines()
+    assert "1 new regression; 2 still stand since 2026-01-02" in first
+    assert [line.partition(" (")[0] for line in lines] == ["New: `z", "Still: `a", "Still: `b"]
+    found = post["comparison"]
+    groups = [[(each["model"], len(each["changes"])) for each in found[part]] for part in ("new", "standing")]
+    assert groups == [[("z", 2)], [("a", 2), ("b", 2)]]
+    assert [each["model"] for each in found["regressions"]] == list("zzaabb") and found["version"] == 1
+    assert found["regressions"][0].keys() == {*Key._fields, "kind", "before", "after", "message", "since"}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{}, {"on_cpu": (1,)}, {"on_cpu": (1, 2)}],
+        [{}, {"status": "inconclusive"}, {"status": "mismatch"}],
+        [{"error": error} for error in (0.01, 0.21, 0.99)],
+        [{"latency": timed(ms)} for ms in (1.0, 3.0, 9.0)],
+    ],
+    ids=["ops", "status", "error", "latency"],
+)
+def test_a_standing_regression_that_gets_worse_is_new_again(tmp_path, steps):
+    nights = Nights(tmp_path)
+    for step in steps:
+        nights.add({"m": step})
+    (group,) = report(nights)["new"]
+    assert (group["since"], group["worsened"]) == (nights.ids[1], True)
+    nights.add({"m": steps[-1]})
+    assert report(nights)["summary"] == "nothing new; 1 still stands since 2026-01-02"
 
 
 def test_a_failing_webhook_is_told_without_its_address(nights, hook):

@@ -46,7 +46,7 @@ def test_the_front_page_has_the_gates_verdict(store):
     assert "The run fails" in front(store)
     add_run(store, 1, [model("a", "mismatch"), model("b"), model("c", "invalid", expected_status="invalid")])
     html = front(store)
-    assert "Yes: 1 regression" in html
+    assert "1 new regression" in html
     names = {name: [row[0] for row in table_of(html, name)] for name in ("regressions", "fixes", "failures")}
     assert names == {"regressions": ["a"], "fixes": ["b"], "failures": ["a"]}
     assert "invalid <span" in page(store, "model-c-") and "(as expected)" in page(store, "model-c-")
@@ -153,8 +153,9 @@ def test_blockers_count_models_and_those_that_one_fix_completes(store):
     ]
     add_run(store, 0, models)
     build_report(store)
-    ranking = [row[:5] for row in table_of(page(store, "blockers"), "ops")]
-    assert ranking == [["WHILE", 2, 1, 0, 0], ["WHERE", 1, 0, 1, 1]]
+    html = page(store, "blockers")
+    assert [row[:3] for row in table_of(html, "ops-full")] == [["WHILE", 2, 1], ["WHERE", 1, 0]]
+    assert [row[:3] for row in table_of(html, "ops-classic")] == [["WHERE", 1, 1]]
 
 
 def test_the_planners_knock_on_reasons_are_no_causes(m):

@@ -146,7 +146,7 @@ def test_only_what_changed_runs_again_and_the_gate_sees_it(unbroken, tmp_path, s
     untimed = "gate.latency_floor_ms = 1e6\n"  # The lost op may or may not also be slow enough to be listed.
     (home / "zoo.toml").write_text(untimed + zoo.replace("early", "renamed"))
     done = tflgpu("run", "zoo.toml", "--changed-only", "--gate", home=home, **settings)
-    assert done.returncode == 1 and "1 regression" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 1 and "1 new regression" in done.stdout, done.stdout + done.stderr
     tables = read_tables(home / "results")
     first, second = tables.runs.run_id
     rows = tables.models[tables.models.run_id == second].set_index("model")

@@ -95,7 +95,7 @@ def test_it_fires_gates_takes_submissions_and_outlasts_its_server(tmp_path, devi
         assert "the gate found regressions" in flow_runs("FAILED")[0]["state"]["message"]
         assert "cpu_only" in posts[0]["text"]
         summaries = api.post("/artifacts/filter", json={}).json()
-        assert any(each["key"] == "tflgpu-nights" and "Regressions" in each["data"] for each in summaries)
+        assert any(each["key"] == "tflgpu-nights" and "New regressions" in each["data"] for each in summaries)
         (tmp_path / "zoo.toml").write_text("[[")
         until(lambda: "not valid TOML" in posts[-1]["text"])
         deployment = api.get("/deployments/name/tflgpu-nightly/nights").json()

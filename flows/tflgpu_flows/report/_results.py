@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +40,12 @@ _OF_KERNELS = "kernel kind op_indices flop_count moved_bytes duration_ms gflop_p
 _OF_ACCURACY = """role subgraph op_index output_index tensor part step after_reset relative_l2 reference_l2
     allowed_l2 max_abs_error passed fault"""
 _Row = TypeVar("_Row", bound=Row)
+
+
+class Download(NamedTuple):
+    label: str
+    href: str
+    address: str  # In a remote store, whose pages may be read from a copy or through a signed link.
 
 
 class ByKey(Generic[_Row]):
@@ -106,14 +112,14 @@ class Results:
         rows = {row["signature"] or "": row for row in self.conversions.get((key.model, key.precision), ())}
         return rows.get(key.signature) or rows.get("")
 
-    def converted_files(self, row: ConversionRow) -> dict[str, str]:
-        """Links by label, to those of its files that are still there."""
+    def converted_files(self, row: ConversionRow) -> list[Download]:
+        """Those of its files that are still there."""
         paths = {"Converted model": row["converted_path"], "Initial state": row["state_path"]}
-        return {
-            label: link
+        return [
+            Download(label, link, "" if self.store.folder else self.store.locate(path))
             for label, path in paths.items()
             if path in self._converted and (link := result_link(path))
-        }
+        ]
 
     def regressions(self, *keys: Key) -> list[Group]:
         """Those that any of these results of one model is part of, the latest first."""

@@ -64,7 +64,7 @@ def _after_convert(results: Results, short: Mapping[str, tuple[Key, str]], preci
         model = results.link(key) | {"value": name}
         if "converted" in statuses and statuses <= {*WHOLE_STATUSES}:
             is_proved = all(row["after_measured"] and row["after_outcome"] == "right" for row in rows)
-            files = [results.converted_files(row) for row in rows]
+            files = list(dict.fromkeys(file for row in rows for file in results.converted_files(row)))
             found["proved" if is_proved else "predicted"].append(model | {"files": files})
         else:
             after = ", ".join(sorted(filter(None, statuses)))
