@@ -15,7 +15,7 @@ from tflgpu_flows.results.store import Store
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--page", default="models.html", help="This one shows neither host nor path.")
+    parser.add_argument("--page", default="index.html", help="Its first screen shows neither host nor path.")
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "docs" / "dashboard.png")
     arguments = parser.parse_args()
     index = Path(build_report(Store(arguments.folder))).resolve()

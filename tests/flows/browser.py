@@ -19,7 +19,9 @@ def chromium_tab(**options):
         stop("there is no Chromium on the PATH; on Debian, install the package chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        yield browser.new_page(**options)
+        tab = browser.new_page(**options)
+        tab.set_default_timeout(120_000)  # A busy machine takes its time over the charts.
+        yield tab
         browser.close()
 
 

@@ -20,6 +20,7 @@ from tflgpu_flows.cli.main import _app
 from tflgpu_flows.config.settings import GateSettings
 from tflgpu_flows.regressions import formats, webhook
 from tflgpu_flows.regressions.latency import latency_limits
+from tflgpu_flows.regressions.variants import Variants
 from tflgpu_flows.results.rows import Key
 
 ODD = "a|b\\| `c` [red]<b>&</b> @all <!channel> \x1b[2J\x00\ufffe\né"
@@ -146,7 +147,7 @@ def test_names_and_messages_stay_text(nights):
     assert "[red]<b>&</b>" in table
     (row,) = [line for line in markdown.splitlines() if "status" in line]
     assert len(re.split(r"(?<!\\)\|", row)) == 6 and r"\\|" not in row
-    assert re.sub(r"(`+).*?\1", "", row).split() == ["|"] * 5
+    assert re.sub(r"(`+).*?\1|<br>", "", row).split() == ["|"] * 5
     suite = ElementTree.fromstring(junit).find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("3", "1")
     assert formats.plain(ODD) in suite.find("testcase[failure]").get("name")
@@ -174,8 +175,9 @@ def test_a_change_counts_once_and_new_ones_come_before_those_that_stand(tmp_path
     assert "zoo: nothing new; 2 still stand since 2026-01-02 (run" in diff(nights).stdout
     nights.add(BROKEN | {"z": {"latency": timed(9.0)}}, config=both)
     table = diff(nights, "--webhook", hook.url).stdout
-    order = "New regressions", "z (opencl, fp32 and fp16)", "Standing regressions", "a (opencl", "b (opencl"
-    assert re.findall("|".join(map(re.escape, order)), table) == list(order)
+    order = re.findall(r"^(?:\w+ regressions| [abz] )", table, re.MULTILINE)
+    assert order == ["New regressions", " z ", "Standing regressions", " a ", " b "]
+    assert table.count("(opencl, fp32 and fp16)") == 3
     (post,) = hook.bodies
     first, *lines = post["text"].splitlines()
     assert "1 new regression; 2 still stand since 2026-01-02" in first
@@ -185,6 +187,18 @@ def test_a_change_counts_once_and_new_ones_come_before_those_that_stand(tmp_path
     assert groups == [[("z", 2)], [("a", 2), ("b", 2)]]
     assert [each["model"] for each in found["regressions"]] == list("zzaabb") and found["version"] == 1
     assert found["regressions"][0].keys() == {*Key._fields, "kind", "before", "after", "message", "since"}
+
+
+def test_variants_whose_messages_differ_get_a_line_each():
+    keys = [
+        Key("m", "", name, each, "Mali", "gpu", "opencl")
+        for name in ("full", "classic")
+        for each in ("fp32", "fp16")
+    ]
+    variants = Variants(keys)
+    assert variants.name(keys[1:]) == "opencl, full, fp16; opencl, classic, fp32; opencl, classic, fp16"
+    details = variants.details((key, f"as {key.precision}") for key in keys[:2])
+    assert list(map(str, details)) == ["fp32: as fp32", "fp16: as fp16"]
 
 
 @pytest.mark.parametrize(
@@ -201,6 +215,8 @@ def test_a_standing_regression_that_gets_worse_is_new_again(tmp_path, steps):
     nights = Nights(tmp_path)
     for step in steps:
         nights.add({"m": step})
+    if "error" in steps[0]:  # Without a pin, an error's second jump is a regression of its own.
+        diff(nights, "--pin", nights.ids[0])
     (group,) = report(nights)["new"]
     assert (group["since"], group["worsened"]) == (nights.ids[1], True)
     nights.add({"m": steps[-1]})

@@ -11,8 +11,11 @@ from tflgpu_core.planning.analysis import KEPT_ON_CPU
 from tflgpu_flows.report.site import build_report
 
 BIG = 6000
-WRONG = "output 0 differs: relative L2 error 0.5, where 0.001 is allowed"
-DIAGNOSIS = f"op 1 (MUL) is the first wrong op; {WRONG}"
+FIGURES = "its L2 error is 51.2 on a norm of 36.9"
+WRONG = f"output 0 ('y') disagrees with the CPU: {FIGURES}, where 0.037 is allowed"
+DIAGNOSIS = (
+    f"op 1 (MUL) is wrong by itself: {FIGURES}, where 0.0369 is allowed; the model's outputs are wrong too"
+)
 
 
 @pytest.fixture(scope="module")
@@ -232,7 +235,7 @@ def test_fix_first_keeps_profiles_apart_and_ranks_no_op_kept_on_the_cpu(morning)
 def test_a_mismatch_is_said_once(morning):
     go(morning, "wrong", within="#failures")
     banner = text(morning, "#status")
-    assert banner.count("relative L2 error 0.5") == 1 and "op 1 (MUL) is the first wrong op" in banner
+    assert banner.count(FIGURES) == 1 and banner.endswith("Diagnosis: op 1 (MUL) is wrong by itself")
 
 
 def test_the_front_page_leads_with_what_can_ship(morning, mornings):

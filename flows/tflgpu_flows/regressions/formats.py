@@ -130,6 +130,9 @@ def headline(comparison: Comparison, quote: Callable[[str], str] = str) -> str:
 
 
 def _sections(comparison: Comparison) -> Iterator[_Section]:
+    def model(group: Group) -> _Cell:
+        return [group.name, *(f"({each})" for each in group.variants.split("; ") if each)]
+
     def since(group: Group) -> _Cell:
         if group.worsened:
             return [group.since, "worse in this run"]
@@ -145,7 +148,7 @@ def _sections(comparison: Comparison) -> Iterator[_Section]:
     for title, own in listed.items():
         if own:
             rows: list[Sequence[_Cell]] = [
-                ([each.label], [each.kind], list(map(str, each.details)), since(each)) for each in own
+                (model(each), [each.kind], list(map(str, each.details)), since(each)) for each in own
             ]
             yield title, ("model", "kind", "change", "since"), rows
     if comparison.context:

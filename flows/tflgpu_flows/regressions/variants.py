@@ -31,19 +31,23 @@ class Variants:
         }
         self._otherwise = varying_parts(placed, ["precision"])
 
-    def name(self, keys: Iterable[Key]) -> str:
+    def name(self, keys: Iterable[Key], unsaid: Collection[str] = ()) -> str:
         by_target = defaultdict[str, list[tuple[str, ...]]](list)
         for key in keys:
-            parts = self._varying.get(key.target, self._otherwise)
-            by_target[key.target].append((key.target, *(getattr(key, part) for part in parts)))
+            parts = ("target", *self._varying.get(key.target, self._otherwise))
+            by_target[key.target].append(tuple(getattr(key, part) for part in parts if part not in unsaid))
         return "; ".join(filter(None, map(_listed, by_target.values())))
 
     def details(self, messages: Iterable[tuple[Key, str]]) -> tuple[Detail, ...]:
-        """One for each distinct message."""
+        """One for each distinct message, named by what tells its keys from the others."""
         keys = defaultdict(list)
         for key, message in messages:
             keys[message].append(key)
-        return tuple(Detail(self.name(own) if len(keys) > 1 else "", text) for text, own in keys.items())
+        every = [key for own in keys.values() for key in own]
+        shared = [part for part in ("target", *_PARTS) if len({getattr(key, part) for key in every}) == 1]
+        return tuple(
+            Detail(self.name(own, shared) if len(keys) > 1 else "", text) for text, own in keys.items()
+        )
 
 
 def variant_order(key: Key) -> tuple[object, ...]:

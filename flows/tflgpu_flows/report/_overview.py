@@ -60,7 +60,7 @@ def overview_page(results: Results) -> dict[str, Any]:
 
 
 def _failures(results: Results, name: str, models: Mapping[Key, ModelRow]) -> Widget:
-    """A row for each model and way of failing. Another run's get no link, as a page would show other things."""
+    """A row for each model and way of failing. Those of another run have no page to link to."""
 
     def row(keys: list[Key]) -> list[Any]:
         first, link = models[keys[0]], results.link(keys[0]) if models is results.models else {}

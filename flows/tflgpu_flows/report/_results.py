@@ -109,7 +109,7 @@ class Results:
 
     def conversion(self, key: Key) -> ConversionRow | None:
         """One conversion serves all of a model's targets and, as a rule, all of its signatures."""
-        rows = {row["signature"] or "": row for row in self.conversions.get((key.model, key.precision), ())}
+        rows = {Key.of(row).signature: row for row in self.conversions.get((key.model, key.precision), ())}
         return rows.get(key.signature) or rows.get("")
 
     def converted_files(self, row: ConversionRow) -> list[Download]:

@@ -28,7 +28,11 @@ def shipping_section(results: Results) -> dict[str, Any]:
         label = ", ".join(value for part, value in setup._asdict().items() if part in parts and value)
         tallies[setup.target].append(_tally(results, setup, setups[setup]) | {"label": label})
     tallies[LITERT_GPU] = tallies[LITERT_GPU] or list(_tallies_of_conversions(results))
-    return {"tallies": tallies, "converted": bool(results.conversions)}
+    devices = {
+        target: sorted({key.device for key in results.models if key.target == target} - {""})
+        for target in tallies
+    }
+    return {"tallies": tallies, "devices": devices, "converted": bool(results.conversions)}
 
 
 def _tally(results: Results, setup: Key, models: _Models) -> Widget:
