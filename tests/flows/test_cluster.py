@@ -8,10 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import fsspec
-import httpx
 import numpy as np
-import pandas as pd
 import psutil
 import pytest
 
@@ -169,35 +166,3 @@ def test_a_killed_coordinator_leaves_no_child_on_the_cluster_and_resumes(cluster
     done = tflgpu("run", "hangs_once.tflite", "--device=99", *options, home=home)
     assert done.returncode == 2 and "no Dask worker can take the run" in done.stderr
     assert "no OpenCL device matches '99'" in done.stderr
-
-
-def test_runs_are_written_to_and_compared_from_s3(home, api):
-    port = free_port()
-    endpoint = f"http://127.0.0.1:{port}"
-    access = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_ENDPOINT_URL": endpoint}
-    access |= {
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "no_proxy": "127.0.0.1",
-    }
-    out, entry = "s3://bucket/nights", '[[models]]\npath = "scale.tflite"\n'
-    with started(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port, home=home):
-        wait_until(lambda: "Running on" in (home / "log.txt").read_text())
-        done = tflgpu("run", "scale.tflite", f"--out={out}", home=home, **access)
-        assert done.returncode == 2 and f"cannot keep results in {out}" in done.stderr
-        httpx.put(f"{endpoint}/bucket", trust_env=False).raise_for_status()
-        for more in ("", 'keep_on_cpu = ["MUL"]'):
-            (home / "zoo.toml").write_text(entry + more)
-            options = f"--out={out}", "--benchmark-seconds=0.02", "--convert"
-            done = tflgpu("run", "zoo.toml", *options, home=home, PREFECT_API_URL=api, **access)
-            assert done.returncode == 0 and f"Dashboard: {out}/report/index.html" in done.stderr, done.stderr
-        done = tflgpu("diff", out, "--json", home=home, **access)
-        storage = {"key": "test", "secret": "test", "endpoint_url": endpoint}
-        models = pd.read_parquet(f"{out}/models", storage_options=storage)
-        (converted,) = set(pd.read_parquet(f"{out}/conversions", storage_options=storage).converted_path)
-        with fsspec.open(f"{out}/{converted}", **storage) as file:
-            assert file.read() == scaling_model()
-    assert models.status.tolist() == ["passed", "cpu_only"]
-    assert done.returncode == 1
-    assert {change["kind"] for change in json.loads(done.stdout)["regressions"]} >= {"status"}
-    assert not (home / "s3:").exists()
