@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from datetime import UTC, datetime
 
 import pytest
 
@@ -14,6 +15,7 @@ from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.tflite.reader import read_model
 from tflgpu_flows.regressions.decisions import record_decision
 from tflgpu_flows.report.blockers import root_causes
+from tflgpu_flows.report.cadence import Cadence
 from tflgpu_flows.report.history import Timeline
 from tflgpu_flows.report.series import AD_HOC_SERIES
 from tflgpu_flows.report.site import build_report
@@ -281,3 +283,46 @@ def test_other_input_shapes_move_no_latency_trend(store):
     history = Timeline(store, store.read("runs", runs=runs).to_pylist())
     assert history.summary([]).drift.tolist() == [1, 1]
     assert history.comparable_latencies(Key.of(store.read("models").to_pylist()[0])) == [64]
+
+
+def shipping(store):
+    """The words of the accelerator's card."""
+    card = re.search(r'id="ship-litert-gpu">(.*?)</section>', front(store), re.DOTALL)[1]
+    return " ".join(re.sub(r"<[^>]*>", "", card).split())
+
+
+def test_only_what_the_accelerator_ran_and_got_right_counts_as_able_to_ship(store):
+    def converted(name, status, before, measured=True):
+        row = {"status": status, "converted_path": f"converted/{name}.tflite", "after_outcome": "right"}
+        row |= {"before_outcome": before, "before_measured": measured, "after_measured": measured}
+        return model(name, tables={"conversions": [row | ON_LITERT_GPU]})
+
+    add_run(store, 0, [model("a")])
+    assert "Not measured. Add --target opencl,litert-gpu --convert" in shipping(store)
+    add_run(store, 1, [model("a", **ON_LITERT_GPU), model("b", "inconclusive", **ON_LITERT_GPU)])
+    card = shipping(store)
+    assert "1 of 2 models run wholly and correctly 1 falls short" in card and "converted nothing" in card
+    mixed = [("a", "unchanged", "right"), ("b", "converted", "wrong"), ("c", "partial", "wrong")]
+    add_run(store, 2, [converted(*each) for each in mixed])
+    card = shipping(store)
+    assert "1 of 3 models run wholly and correctly; 1 more after convert" in card
+    assert "b its file was removed" in card and "wrong; conversion: partial" in card
+    add_run(store, 3, [converted("b", "converted", "wrong", measured=False)])
+    card = shipping(store)
+    assert "Not measured" in card and "That is a prediction" in card and "more after" not in card
+
+
+@pytest.mark.parametrize(
+    ("days", "ad_hoc", "period", "gaps"),
+    [
+        ([0, 0.1, 0.2, 0.3, 1.3], False, 1, []),
+        ([0, 1, 2, 5, 6], False, 1, [3]),
+        ([0, 7, 14, 21, 35], False, 7, [14]),
+        ([0, 30], True, 1, []),
+    ],
+)
+def test_a_night_is_missing_by_the_series_own_rhythm(days, ad_hoc, period, gaps):
+    cadence = Cadence(
+        [{"started_at": datetime.fromtimestamp(86400 * day, UTC), "ad_hoc": ad_hoc} for day in days]
+    )
+    assert (cadence.period_days, [gap.days for gap in cadence.gaps]) == (period, gaps)
