@@ -9,6 +9,7 @@ from tflgpu_flows.report.series import profile_order
 from tflgpu_flows.report.widgets import Column, Widget, table, timeline, trace
 
 _SETUP = ["profile", "target", "device", "precision", "schedule"]
+_LINEAR_SPAN = 10
 _FIGURES = {
     "results": Column("Results", "count"),
     "pass_rate": Column("Passed", "share"),
@@ -50,13 +51,15 @@ def trends_page(results: Results) -> dict[str, Any]:
         for name, rows in setups.items()
         for position, *values in rows[["position", *_FIGURES]].itertuples(index=False)
     ]
+    # A software adapter is so slow that it would flatten every other line.
+    scale = {"scale": "log"} if summary.over_cpu.max() > _LINEAR_SPAN * summary.over_cpu.min() else {}
     started = Column("Run", "time", "UTC")
     return {
         "run_count": len(history.runs),
         "coverage": over_time("coverage", "results", {"title": "Ops on the GPU", "scale": "share"}),
         "pass_rate": over_time("pass_rate", "results", {"title": "Results that passed", "scale": "share"}),
         "drift": over_time("drift", "timed", {"title": "× usual latency"}),
-        "over_cpu": over_time("over_cpu", "beside_cpu", {"title": "× XNNPACK's latency"}),
+        "over_cpu": over_time("over_cpu", "beside_cpu", {"title": "× XNNPACK's latency"} | scale),
         "changes": table(
             "changes",
             [started, Column("What"), Column("Before"), Column("After")],
