@@ -21,7 +21,7 @@ def main() -> None:
     index = Path(build_report(Store(arguments.folder))).resolve()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 800}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1280, "height": 684}, device_scale_factor=1.5)
         page.goto(index.with_name(arguments.page).as_uri())
         picture = Image.open(io.BytesIO(page.screenshot()))
     picture.convert("RGB").quantize(256, dither=Image.Dither.NONE).save(arguments.out, optimize=True)
