@@ -63,6 +63,16 @@ $(COMPILERS)/ready: | $(INSTALLED)
 	  [shutil.copy(each.path, f"$(@D)/starter/{each.name}.tflite") for each in open_zoo([]).entries]'
 	touch $@
 
+# With TFLGPU_TEST_EXPORT_PYTHON=$(EXPORTER)/bin/python, the tutorial's test really exports its model.
+EXPORTER ?= $(VENV)/exporter
+.PHONY: exporter
+exporter: $(EXPORTER)/ready
+
+$(EXPORTER)/ready: | $(INSTALLED)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install torch==2.13.0 litert-torch==0.10.0 --quiet --disable-pip-version-check --no-compile
+	touch $@
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -78,6 +78,13 @@ def test_make_run_ends_by_curing_the_starter_lstm(home):
     assert "Outcome will not load right" in " ".join(done.stdout.split())
 
 
+def test_without_a_path_a_name_picks_from_the_starter_zoo(convert):
+    done = convert("--out=new.tflite")
+    assert done.returncode == 2 and "give a model to convert" in done.stderr
+    done = convert("--name=synthetic_lstn", "--out=new.tflite")
+    assert done.returncode == 2 and "synthetic_lstm" in done.stderr
+
+
 def test_without_an_adapter_the_figures_are_predicted_and_a_stale_state_goes(convert, home, tmp_path):
     write(home, {"new.tflite": "earlier", "new.state.npz": "earlier"})
     done = convert("m.tflite", "--out=new.tflite", "--profile=litert", "--json", **no_adapter(tmp_path))

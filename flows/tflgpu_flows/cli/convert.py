@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from tflgpu_core.errors import UsageError
 from tflgpu_core.options import LITERT_PROFILE, MAX_CONVERTED_OPS, ConvertOptions
 from tflgpu_flows.cli.options import (
     FINDING,
@@ -28,13 +29,16 @@ if TYPE_CHECKING:
 
 
 def convert(
-    paths: Annotated[
-        list[str],
-        Argument(help=".tflite files, bundles, BUNDLE:MEMBER, folders or zoo files; paths or URLs."),
-    ],
     out: Annotated[
         str, Option(metavar="FILE|DIR", help="The new .tflite or .task file, or else a folder for them all.")
     ],
+    paths: Annotated[
+        list[str] | None,
+        Argument(
+            help=".tflite files, bundles, BUNDLE:MEMBER, folders or zoo files; paths or URLs. "
+            "With none, --name and --tag pick from the starter zoo."
+        ),
+    ] = None,
     profile: Annotated[
         str, Option(help="litert for the accelerator that apps ship; classic for the older delegate.")
     ] = LITERT_PROFILE,
@@ -68,6 +72,8 @@ def convert(
     from tflgpu_flows.config.spelling import names_a_model
     from tflgpu_flows.pipeline.conversion.request import ConversionRequest
 
+    if not (paths or name or tag):
+        raise UsageError("give a model to convert, or pick one of the starter zoo with --name")
     options = ConvertOptions(
         profile.lower(), precision.lower(), signature, adapt_io=adapt_io, max_ops=max_ops
     )
@@ -82,7 +88,7 @@ def convert(
         "stage_timeout_seconds": timeout,
         "memory_limit": memory_limit,
     }
-    request = ConversionRequest(resolve_config(paths, shared), options)
+    request = ConversionRequest(resolve_config(paths or [], shared), options)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if not (_into_a_file if names_a_model(out) else _into_a_folder)(request, place, as_json):
         raise typer.Exit(FINDING)

@@ -18,7 +18,14 @@ from tflgpu_flows.pipeline.outcome import Outcome
 from tflgpu_flows.progress import printable
 from tflgpu_flows.regressions.formats import as_table
 from tflgpu_flows.results.rows import Key, ModelRow, varying_parts
-from tflgpu_flows.results.statuses import FAILING_STATUSES, explain_status, falls_short
+from tflgpu_flows.results.statuses import (
+    AGREEING_STATUSES,
+    FAILING_STATUSES,
+    explain_status,
+    fails,
+    falls_short,
+    lacks_gpu,
+)
 from tflgpu_flows.results.store import Store
 
 _LOG_WIDTH = 200  # A log or a pipe has no width of its own.
@@ -35,7 +42,12 @@ def print_summary(outcome: Outcome, store: Store) -> None:
     for text in _bindings(models):
         console.print(printable(text), soft_wrap=True)
     carried = sum(model["carried_from"] is not None for model in models.values())
-    console.print(outcome.counts + f"; {carried} carried forward as unchanged" * bool(carried))
+    partial = sum(fails(model) and _only_lacks_gpu(model) for model in models.values())
+    console.print(
+        outcome.counts
+        + f"; {carried} carried forward as unchanged" * bool(carried)
+        + f"; the run fails, as require_gpu is not met by {partial}" * bool(partial)
+    )
     for text in _latency_notes(outcome):
         console.print(printable(text), soft_wrap=True)
     for text in describe_conversions(outcome.conversions, store.address) if outcome.conversions else ():
@@ -50,11 +62,16 @@ def print_summary(outcome: Outcome, store: Store) -> None:
         console.print(printable(text), soft_wrap=True)
 
 
+def _only_lacks_gpu(model: ModelRow) -> bool:
+    return model["status"] in AGREEING_STATUSES and lacks_gpu(model)
+
+
 def _remarks(label: str, model: ModelRow, address: str) -> Iterator[str]:
     status, expected = model["status"], model["expected_status"]
     if status != "passed" or expected not in (None, status) or falls_short(model):
         aside = "" if expected is None else " (as expected)" if expected == status else f" (not {expected})"
-        yield f"{label}: {status}{aside} at {model['stage']}: {explain_status(model)}"
+        joint = ", but" if _only_lacks_gpu(model) else f" at {model['stage']}:"
+        yield f"{label}: {status}{aside}{joint} {explain_status(model)}"
     if model["diagnosis_message"] and status == "mismatch":
         yield f"  Diagnosis: {model['diagnosis_message']}"
     if model["diagnosis_path"]:
