@@ -1,4 +1,4 @@
-"""Makes the table of compile times and memory in docs/performance.md.
+"""Makes the table of compile times and memory in docs/figures.md.
 
 tflgpu bench --cold --json MODEL... > bench.json
 python benchmarks/compile_table.py bench.json...

@@ -1,8 +1,8 @@
 """Follows a page of the manual in a shell, as a reader does.
 
 A block of `sh` has commands, and one of `console` has commands after "$ " with their output. In that, "…"
-stands for anything, and a last line "^C" interrupts the command. Any other block is a file, which a comment in
-its first line names.
+stands for anything, and a last line "^C" interrupts the command. Any other block is a file, which a comment
+in its first line names.
 """
 
 import contextlib

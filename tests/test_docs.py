@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[1]
-README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+README, PAGES = ROOT / "README.md", sorted((ROOT / "docs").rglob("*.md"))
 
 
 def blocks(page):
@@ -30,7 +30,7 @@ def links(page):
             yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
 def test_links_resolve(page):
     for target, anchor in links(page):
         assert target.exists()
@@ -49,3 +49,10 @@ def test_nothing_tells_users_to_install_tflgpu_by_name():
     sources = [path for top in ("flows", "kernels", "tflgpu_core") for path in (ROOT / top).rglob("*.py")]
     others = [README, *ROOT.glob("configs/*"), *ROOT.glob("flows/**/*.html"), ROOT / "Makefile"]
     assert not [path for path in (*PAGES, *sources, *others) if by_name.search(path.read_text("utf-8"))]
+
+
+def test_each_page_that_the_source_names_exists():
+    tops = ("benchmarks", "configs", "flows", "kernels", "tests", "tflgpu_core")
+    files = [path for top in tops for kind in ("py", "toml") for path in (ROOT / top).rglob(f"*.{kind}")]
+    named = {name for path in files for name in re.findall(r"docs/[\w/-]+\.md", path.read_text("utf-8"))}
+    assert named and not [name for name in named if not (ROOT / name).exists()]

@@ -1,4 +1,8 @@
-"""Real models against the CPU. TFLGPU_TEST_ZOO names a folder with inventory.csv and models/."""
+"""Real models against the CPU. TFLGPU_TEST_ZOO names a folder with inventory.csv and models/.
+
+The inventory has the columns name, in_folder, cpu_runs_it and recurrent. Folders named exported, cases and
+faults beside the zoo's are judged by test_model_suites.py.
+"""
 
 import csv
 import functools

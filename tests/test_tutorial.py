@@ -1,7 +1,7 @@
 """The README, the tutorial and the CI job, word for word, on a wheel in a fresh environment.
 
-TFLGPU_TEST_NEWEST_PYTHON names the Python to install on, if not this one. TFLGPU_TEST_EXPORT_PYTHON names that
-of `make exporter`; without it, a model with the same ops stands in for the tutorial's export.
+TFLGPU_TEST_NEWEST_PYTHON names the Python to install on, if not this one. TFLGPU_TEST_EXPORT_PYTHON names
+that of `make exporter`; without it, a model with the same ops stands in for the tutorial's export.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Bounds on what a model file may ask for. docs/limits.md says what each one counts."""
+"""Bounds on what a model file may ask for. docs/reference/zoo.md says what each one counts."""
 
 from __future__ import annotations
 

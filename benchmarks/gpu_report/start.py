@@ -1,6 +1,11 @@
 """Starts the report: in a fresh environment made from the bundle if there is one, and else in this Python.
 
 Needs only the standard library:  python3 benchmarks/gpu_report/start.py [--bundle FOLDER] [OPTION...]
+
+To rehearse a bundle with no GPU and no network, point it to the embedded PoCL and the software adapter:
+
+    OCL_ICD_FILENAMES=$(echo $PWD/.venv/lib/python*/site-packages/pyopencl/.libs/libpocl-*.so) \\
+      TFLGPU_ADAPTER_DIR=~/.cache/tflgpu/adapter unshare --net --map-root-user make gpu-report
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""The order of the work, and each part's share of the time."""
+"""The order of the work, and each part's share of the time.
+
+The zoo may take 45% of the time, the large products a quarter of what is left, and the op suite the rest.
+Models and products that were cut get what the op suite leaves.
+"""
 
 from __future__ import annotations
 

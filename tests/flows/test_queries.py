@@ -1,4 +1,4 @@
-"""The queries in docs/tables.md, run as they stand there."""
+"""The queries in docs/reference/tables.md, run as they stand there."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 
 from report_results import add_run, model, new_store
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/tables.md").read_text()
 ANSWERS = {
     "verdicts": [("face_landmark", "full", "passed", 2, 2), ("other", "full", "mismatch", 0, 3)],
     "coverage": [("full", 0.5), ("full", 1.0), ("full", 0.4)],

@@ -18,7 +18,7 @@ from tflgpu_flows.results.schemas import SCHEMAS, VERSION_KEY
 from tflgpu_flows.results.statuses import CONVERSION_STATUSES, FAILING_STATUSES, STATUSES
 from tflgpu_flows.results.store import Store
 
-PAGE = Path(__file__).parents[2] / "docs" / "tables.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/tables.md"
 MARK = "<!-- Generated from the schemas by tests/flows/test_tables.py. -->\n"
 
 

@@ -1,6 +1,9 @@
 """Fuzzes with atheris, which the extra `fuzz` installs. Keeps one file for each kind of fault, and goes on.
 
 PYTHONPATH=tests python -m fuzz.run FOLDER -max_total_time=600
+
+The seeds are the rows of the op tests' tables, so a new op is fuzzed once it has a test. Each mutant goes as
+far as OpenCL source, under low limits. A fault is a foreign error, a warning, or over ten seconds of work.
 """
 
 import random

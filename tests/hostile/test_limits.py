@@ -219,7 +219,7 @@ def test_a_pool_s_window_costs_no_more_than_its_image(m):
 
 
 def test_the_page_has_each_default():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/zoo.md").read_text()
     for field in fields(Limits):
         shown = next(line for line in page.splitlines() if line.startswith(f"| `{field.name}` |"))
         number, *unit = shown.split("|")[2].split()

@@ -1,3 +1,14 @@
+"""Runs every template on odd shapes under Oclgrind, with a buffer for each value, to find races and overruns.
+
+Oclgrind 21.10 leaves three gaps:
+
+- It cannot compute in half. Those kernels run with shorts, which have the same addresses, and `make
+  test-intel` checks their results.
+- It cannot see that atomics order two work-groups. So the dispatcher's races are checked with a launch for
+  each command, and its wait between phases has no race check.
+- It cannot run x86 built-ins, so their OpenCL 1.2 forms run.
+"""
+
 import functools
 import os
 import shutil

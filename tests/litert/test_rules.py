@@ -93,7 +93,7 @@ def test_a_model_without_ops_is_not_clean(benches, m):
 
 
 def test_the_page_is_current():
-    page = (Path(__file__).parents[2] / "docs" / "litert-rules.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/litert-rules.md").read_text(encoding="utf-8")
     assert page == format_page(), (
-        "run: python -m tflgpu_core.planning.litert.rules_page > docs/litert-rules.md"
+        "run: python -m tflgpu_core.planning.litert.rules_page > docs/reference/litert-rules.md"
     )

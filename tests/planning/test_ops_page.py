@@ -13,8 +13,8 @@ from tflgpu_core.tflite.reader import OP_NAMES, read_model
 
 
 def test_the_page_is_current():
-    page = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(encoding="utf-8")
-    assert page == format_page(), "run: python -m tflgpu_core.planning.ops_page > docs/ops.md"
+    page = (Path(__file__).parents[2] / "docs/reference/ops.md").read_text(encoding="utf-8")
+    assert page == format_page(), "run: python -m tflgpu_core.planning.ops_page > docs/reference/ops.md"
 
 
 def test_every_builtin_has_either_a_lowering_or_a_reason():

@@ -10,7 +10,7 @@ from tflgpu_core.validation.case import Case
 from tflgpu_core.validation.compare import Comparison
 from tflgpu_core.validation.isolation import Site
 
-# docs/diagnosis.md says what each means.
+# docs/diagnose.md says what each means.
 Cause = Literal["none", "op", "pass", "fusion", "program", "overflow", "precision", "accumulation", "failure"]
 
 

@@ -1,4 +1,12 @@
-"""The IR: a list of primitives and loops in execution order, over values that are each assigned once."""
+"""The IR: a list of primitives and loops in execution order, over values that are each assigned once.
+
+A kernel cannot raise. Where LiteRT would, the lowering adds a check: a boolean that is computed like any
+other value. All of a partition's checks are one more output, and a run raises the first that is set. A check
+inside a branch is masked by the branch's condition, and one inside a loop ends the loop.
+
+Variables are extra inputs and outputs of a graph. Complex values are only moved; arithmetic is on their
+parts.
+"""
 
 from __future__ import annotations
 

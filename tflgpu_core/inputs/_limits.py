@@ -1,4 +1,8 @@
-"""Finds the values that an input may take, by following it to the ops that are particular about them."""
+"""Finds the values that an input may take, by following it to the ops that are particular about them.
+
+An input is followed through reshapes, casts, slices, joins and clamps, through sums and products with
+constants, and into loops, branches and composites.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The arrays and functions that a user's custom op is written with: a part of NumPy's interface, over the IR.
 
-Every name here without a leading underscore is documented in docs/custom-ops.md, and so is public.
+Every name here without a leading underscore is documented in docs/reference/api.md, and so is public.
 """
 
 from __future__ import annotations

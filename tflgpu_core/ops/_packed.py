@@ -1,4 +1,12 @@
-"""Quantised weights that stay as narrow on the device as in the file, and the ops that read them so."""
+"""Quantised weights that stay as narrow on the device as in the file, and the ops that read them so.
+
+They lie in panels of 16 columns for every device and tile, so a lookup, a product and other signatures read
+one copy. These take more room than in the file:
+
+- the weights of any other op, such as a convolution: a float each, or a byte where it computes in integers;
+- a looked-up table of rank 3 or more, or with blocks across its rows: a byte each;
+- small blocks: whole words of 32 bits along the depth, or whole panels across the columns.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Lowers every op on trial. That gives each tensor's shape, the constants, and what the engine refuses."""
+"""Lowers every op on trial. That gives each tensor's shape, the constants, and what the engine refuses.
+
+The shapes that a file declares are believed only for the outputs of ops that have no lowering, and are
+checked when LiteRT delivers them.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,10 @@
 """Asks LiteRT whether it runs ops that make no sense to their lowering. A file that it runs is not invalid.
 
 Such ops can crash LiteRT, so it tries them in a worker.
+
+An op that LiteRT runs stays on the CPU. If it refuses or crashes, the file is invalid. It is not asked about
+a file that is past a limit, that has an index outside its tables, or that would have it read foreign or
+uninitialised memory.
 """
 
 from __future__ import annotations

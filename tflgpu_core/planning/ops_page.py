@@ -1,4 +1,4 @@
-"""Prints docs/ops.md from the support rules: `python -m tflgpu_core.planning.ops_page > docs/ops.md`."""
+"""Prints docs/reference/ops.md from the support rules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PAGE = """\
 # Supported ops
 
 This page is generated from the support rules. To update it, run
-`python -m tflgpu_core.planning.ops_page > docs/ops.md`.
+`python -m tflgpu_core.planning.ops_page > docs/reference/ops.md`.
 
 `full` runs {full} builtin ops. The stock delegate has {stock}, and `classic` runs {classic} of them.
 A rule's sentence here is the reason that `tflgpu inspect` gives when the rule refuses an op.
@@ -42,7 +42,7 @@ uint8.
 
 ## Custom ops
 
-You can [add your own](custom-ops.md).
+You can [add your own](api.md#custom-ops).
 
 {custom}
 

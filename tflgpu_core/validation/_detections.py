@@ -1,4 +1,13 @@
-"""Judges lists of detections: in the CPU's order or, since near ties may change that, as sets."""
+"""Judges lists of detections: in the CPU's order or, since near ties may change that, as sets.
+
+As a set, each detection must be a candidate, with its class and score, that the earlier ones may have left.
+Candidates get a slack: 1e-5 of each value for an op or a kernel, and 3·(relative·size + absolute + gap) +
+step for an output. `gap` is the spread of the CPU's runs. It is wide in a quantised model, so there the op's
+own check is the one that finds a lost box.
+
+LiteRT's fast post-processing does not write the rows after the count, so they are ignored. Its NMS takes
+equal scores in the order of its heap, and the device takes the first. Both are right.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Tells the approximations of LiteRT's integer kernels from results that contradict an op's definition."""
+"""Tells the approximations of LiteRT's integer kernels from results that contradict an op's definition.
+
+The definition is LiteRT's float kernel between dequantise and quantise steps. It shares no code with the
+compiler, so a wrong lowering cannot vouch for itself. A dispute is only a hazard if it is within the absolute
+tolerance and LiteRT's outputs are the same either way.
+"""
 
 from __future__ import annotations
 

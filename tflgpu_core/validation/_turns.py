@@ -1,4 +1,9 @@
-"""Judges signatures that share variables. They take turns on one state, as prefill and decode do."""
+"""Judges signatures that share variables. They take turns on one state, as prefill and decode do.
+
+Alone, `decode` would only ever read a cache that it wrote itself. A wrong output of another signature is a
+mismatch for this one too, unless that one is wrong by itself. If they cannot run together, or differ only
+behind a decision, the verdict is inconclusive.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Measures how far a model's outputs are from those of its float original. Nothing here can fail a model."""
+"""Measures how far a model's outputs are from those of its float original. Nothing here can fail a model.
+
+The original runs in LiteRT's fastest kernel set, on every step but the larger draw. It gets the real values
+of a quantised input, so the input's own rounding is not counted. Labels have no part in the relative error;
+the share of them that is equal is their top-1 agreement.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Compares one tensor with the CPU's. docs/validation.md gives the rules and the reasons for the numbers."""
+"""Compares one tensor with the CPU's, by the rules in docs/reference/validation.md.
+
+The absolute tolerance only keeps a tensor near zero from failing on rounding. It cannot earn a pass, because
+a tensor that small is nearly constant. Such a tensor must still agree, but is no evidence: a segmenter
+answers noise with an empty mask, and so would a broken program.
+
+For labels, `error_l2` is the square root of the number that differ, and `reference_l2` that of their number.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Says which ops and outputs must equal LiteRT's to the bit, and whether equal outputs prove them right."""
+"""Says which ops and outputs must equal LiteRT's to the bit, and whether equal outputs prove them right.
+
+An op may be a step off after all if LiteRT did not run the kernel that it imitates: on another processor or
+release, without the default kernel set among the references, or where XNNPACK turns out to refuse it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Judges each op alone, on the CPU's own inputs, so that no error can build up or fade away."""
+"""Judges each op alone, on the CPU's own inputs, so that no error can build up or fade away.
+
+A float result must be within the tolerance, an exact one equal, and another quantised one within a step. A
+hybrid recurrent op rounds as it goes, and once one rounding has flipped, two correct runs round
+independently. Its bound is 2·noise + relative·‖reference‖ + step·√n, where `noise` is the distance between
+LiteRT's kernel and its float form. So a fault that is smaller than the op's own rounding noise passes.
+
+A loop, a branch or a composite is judged as a whole, and so are the ops inside it. These are judged only as
+part of the whole: a branch that the CPU did not take, a subgraph that touches state, and ops whose shapes
+change with the iteration.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Judges a model's outputs: strictly or, where rounding errors grow, by how far the CPU's own runs part."""
+"""Judges a model's outputs: strictly or, where rounding errors grow, by how far the CPU's own runs part.
+
+The coarse bound is ‖error‖ ≤ 3·disagreement + relative·‖reference‖ + step·√n. There `disagreement` has no
+cap. It spans the kernel sets, the float form and a run on nudged inputs, and is the largest over the steps.
+Behind a decision such as ARG_MAX no bound holds. If all ops and kernels agree, a larger error there passes in
+fp32, with an infinite `allowed_l2`, and is inconclusive in fp16.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""Decides whether a model on a target agrees with the CPU."""
+"""Decides whether a model on a target agrees with the CPU.
+
+The outputs decide alone if they agree and would have shown a fault. Otherwise the model is judged op by op
+and then kernel by kernel. That happens if:
+
+- activations are quantised and the outputs are not exact, since one flipped rounding changes many after it;
+- an output disagrees, so that the message can name the op, or a near tie can be told from a fault;
+- an output is a label, is nearly constant, or is mostly flat, as a mask or a sure softmax is;
+- in fp32, an output's error is far above the CPU's own disagreement, which may be a fault that faded.
+
+An error of the device on inputs that the CPU takes is a mismatch, unless they break a declared shape.
+"""
 
 from __future__ import annotations
 

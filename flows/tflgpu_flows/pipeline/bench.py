@@ -20,7 +20,7 @@ from tflgpu_flows.pipeline.job import Job, StageOptions, threads_beside
 from tflgpu_flows.pipeline.locks import machine_lock
 from tflgpu_flows.zoo.entry import Entry
 
-Json = dict[str, Any]  # A part of what `--json` prints; see docs/bench.md.
+Json = dict[str, Any]  # A part of what `--json` prints; see docs/reference/commands.md.
 
 _KERNEL_FIGURES = ("partition", "launch_index", "kernel", "op_indices", "duration_ms")
 _KERNEL_RATES = ("gflop_per_s", "gb_per_s", "roofline_share")

@@ -17,7 +17,7 @@ from tflgpu_flows.pipeline._stages import Stages, start_worker
 from tflgpu_flows.pipeline.binding import bind_job
 from tflgpu_flows.pipeline.job import Job
 
-Report = dict[str, Any]  # What `tflgpu diagnose --json` prints; see docs/diagnosis.md.
+Report = dict[str, Any]  # What `tflgpu diagnose --json` prints; see docs/reference/commands.md.
 
 _REPORT = "diagnosis.json"
 _SEARCH_SHARE = 1 / 3  # Of a stage's deadline, which leaves time to check what the search found.

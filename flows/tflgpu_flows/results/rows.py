@@ -1,4 +1,4 @@
-"""The rows of the result tables, from which their Arrow schemas and docs/tables.md derive.
+"""The rows of the result tables, from which their Arrow schemas and docs/reference/tables.md derive.
 
 Within a format version no column changes its type or meaning. A row lacks the columns that are not known
 yet or were not asked for, and one that was stored before a column existed has None there.

@@ -1,4 +1,8 @@
-"""Arrays of any rank, and the tensors of rank 4 that hold them."""
+"""Arrays of any rank, and the tensors of rank 4 that hold them.
+
+A reshape of a term costs nothing, and a quantised one stays so until arithmetic needs floats. A result that
+only cured ops read never gets its old type or rank back.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Rewrites a file in rounds, until the profile finds nothing that has a cure."""
+"""Rewrites a file in rounds, until the profile finds nothing that has a cure.
+
+Tensors keep their indices until the end, which lets the proof pair inner tensors with the original's.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Finds which ops the accelerator refuses. Its log names only their kinds, so others of a kind are probed."""
+"""Finds which ops the accelerator refuses. Its log names only their kinds, so others of a kind are probed.
+
+The result is checked against the counts in the log. If they differ, the log's are reported, and a hazard says
+so.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The ops that fp16 leaves as they are in fp32."""
+"""The ops that fp16 leaves as they are in fp32.
+
+Otherwise weights and inner activations are stored as halves, except where `codegen/_buffer_assignment.py`
+keeps a value float. Arithmetic is in float. Only with `cl_khr_fp16` does the gpu schedule multiply in half in
+products, where it adds up to 16 terms in half before they join a float sum.
+"""
 
 from __future__ import annotations
 
