@@ -90,7 +90,8 @@ def env(source, tmp_path_factory):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=folder)
     python = Path(os.environ.get("TFLGPU_TEST_NEWEST_PYTHON") or sys.executable)
     variables = {"SOURCE": str(next(folder.glob("*.whl"))), "PATH": f"{python.parent}:{os.environ['PATH']}"}
-    with shell(folder, os.environ | variables) as reader:
+    # Compiling every package would take longer than compiling what is imported.
+    with shell(folder, os.environ | variables | {"PIP_COMPILE": "0"}) as reader:
         reader.follow(INSTALL)
     yield folder / "env"
     shutil.rmtree(folder)  # Pytest would keep its gigabyte.
@@ -105,7 +106,7 @@ def prefect(tmp_path_factory):
 @pytest.fixture
 def reader(env, tmp_path):
     """A shell in an empty folder, with that environment active."""
-    with shell(tmp_path, environment(tmp_path)) as opened:
+    with shell(tmp_path, environment(tmp_path, PYTHONDONTWRITEBYTECODE="")) as opened:
         opened.follow([Command(f". {env}/bin/activate")])
         yield opened
 
@@ -132,7 +133,8 @@ def test_the_tutorial(reader, prefect, tmp_path):
     with webhook_server() as webhook:
         settings = Command(f"export PREFECT_API_URL={prefect} TFLGPU_WEBHOOK=http://{webhook.place}/hook")
         reader.follow([settings, *AFTER_EXPORT])
-    (post,) = webhook.posts
+    post, *later = webhook.posts
+    assert all("told to stop" in each["text"] for each in later)  # If Ctrl-C comes as the schedule starts.
     assert "upscaler" in post["text"] and "BROADCAST_TO" in json.dumps(post)
     assert (tmp_path / "results/report/index.html").exists()
 
@@ -155,7 +157,7 @@ def test_the_ci_job_fails_until_the_model_is_converted(reader, prefect, tmp_path
 
 
 @pytest.mark.slow
-def test_a_git_url_installs_the_same_files_and_our_engine_runs(reader, env, source, tmp_path, small_model):
+def test_a_git_url_installs_the_same_files_and_our_engine_runs(reader, env, source, prefect, small_model):
     def installed():
         files = (path for path in env.glob("lib/*/site-packages/tflgpu_*/**/*") if path.is_file())
         return {path: path.read_bytes() for path in files if path.suffix != ".pyc"}
@@ -165,8 +167,10 @@ def test_a_git_url_installs_the_same_files_and_our_engine_runs(reader, env, sour
     assert from_wheel and not installed()
     reader.follow([Command(f"SOURCE=git+{source.as_uri()}"), INSTALL[1]])
     assert installed() == from_wheel
-    (tmp_path / "m.tflite").write_bytes(small_model)
-    reader.follow([Command("tflgpu diagnose m.tflite", "m (opencl, fp32, …): passed …")])
+    (reader.folder / "m.tflite").write_bytes(small_model)
+    run = f"PREFECT_API_URL={prefect} tflgpu run m.tflite --benchmark-seconds=0.1"
+    reader.follow([Command(run, "… passed 3/3 …")])
+    assert pd.read_parquet(reader.folder / "results/latency").target.tolist() == ["opencl"]
     for option, extra in (("--dask=tcp://127.0.0.1:1", "dask"), ("--out=s3://bucket", "s3")):
         assert f"pip install -e '.[{extra}]'" in reader.run(f"tflgpu run m.tflite {option}")[1]
 
