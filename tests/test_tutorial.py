@@ -118,7 +118,7 @@ def test_the_readme(reader, tmp_path, small_model):
     reader.follow(USE)
     assert pd.read_parquet(tmp_path / "results/models").status.tolist() == ["passed"]
     assert all(
-        (tmp_path / name).exists() for name in ("results/report/index.html", "gpu.tflite", "face.tflite")
+        (tmp_path / name).exists() for name in ("results/report/index.html", "gpu.tflite", "lstm.tflite")
     )
 
 
