@@ -4,7 +4,6 @@ TFLGPU_TEST_NEWEST_PYTHON names the Python to install on, if not this one. TFLGP
 that of `make exporter`; without it, a model with the same ops stands in for the tutorial's export.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -135,7 +134,7 @@ def test_the_tutorial(reader, prefect, tmp_path):
         reader.follow([settings, *AFTER_EXPORT])
     post, *later = webhook.posts
     assert all("told to stop" in each["text"] for each in later)  # If Ctrl-C comes as the schedule starts.
-    assert "upscaler" in post["text"] and "BROADCAST_TO" in json.dumps(post)
+    assert "upscaler" in post["text"] and "from 29/29 to 14/29" in post["text"]
     assert (tmp_path / "results/report/index.html").exists()
 
 
