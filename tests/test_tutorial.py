@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from adapter import adapter_or_skip
-from flows.commands import environment, prefect_server
+from flows.commands import environment, shared_server
 from flows.servers import webhook_server
 from manual import ROOT, Command, File, shell, shows, steps_of
 from models import ModelBuilder
@@ -97,9 +97,8 @@ def env(source, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def prefect(tmp_path_factory):
-    with prefect_server(tmp_path_factory.mktemp("prefect")) as url:
-        yield url
+def prefect():
+    return shared_server()
 
 
 @pytest.fixture

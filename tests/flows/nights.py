@@ -80,11 +80,12 @@ class Nights:
 
 
 def _rows(on_cpu=(), error=0.001, steps=None, parts=None, second_error=None, latency=None, **columns):
+    reasons = {at: [f"rule {at}"] for at in on_cpu} | columns.pop("reasons", {})
     model = {"status": "passed", "sha256": "a" * 64, "total_ops": len(OPS), "gpu_ops": len(OPS) - len(on_cpu)}
     return {
         "models": [model | {"plan_path": str(on_cpu)} | columns],
         "ops": [
-            {"op_index": at, "op": op, "on_gpu": at not in on_cpu, "reasons": [f"rule {at}"] * (at in on_cpu)}
+            {"op_index": at, "op": op, "on_gpu": at not in on_cpu, "reasons": reasons.get(at, [])}
             for at, op in enumerate(OPS)
         ],
         "accuracy": [

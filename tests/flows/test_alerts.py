@@ -12,7 +12,6 @@ from commands import (
     descendants_of,
     free_port,
     is_running,
-    prefect_server,
     scaling_model,
     started,
     tflgpu,
@@ -82,8 +81,9 @@ def planting(home, module, function, action):
 )
 def test_a_run_that_cannot_start_says_so(tmp_path, zoo, hook, models, more, cause):
     zoo(models, more)
-    assert tflgpu("run", "zoo.toml", "--no-gate", home=tmp_path).returncode == 2 and not hook.posts
-    done = tflgpu("run", "zoo.toml", home=tmp_path)
+    settings = {"home": tmp_path, "PREFECT_API_URL": None}  # It needs no server.
+    assert tflgpu("run", "zoo.toml", "--no-gate", **settings).returncode == 2 and not hook.posts
+    done = tflgpu("run", "zoo.toml", **settings)
     (post,) = hook.posts
     assert done.returncode == 2 and cause in post["error"] and "could not finish" in post["text"]
 
@@ -116,7 +116,7 @@ def test_a_resume_that_is_refused_says_so(tmp_path, monkeypatch, zoo, hook, argu
     nights = Nights(tmp_path / "results")
     nights.add(complete=False, config={"paths": [str(tmp_path / "zoo.toml")], "gated": True})
     with claim(nights.ids[0]):
-        done = tflgpu("run", "--resume", argument, home=tmp_path)
+        done = tflgpu("run", "--resume", argument, home=tmp_path, PREFECT_API_URL=None)
     (post,) = hook.posts
     assert done.returncode == 2 and cause in post["error"]
 

@@ -105,6 +105,7 @@ def test_it_is_the_target_s_result_that_is_compared(tmp_path, device):
     assert model["baseline_relative_l2"] == ours["relative_l2"] == pytest.approx(1.25**2 - 1)
 
 
+@pytest.mark.slow
 def test_a_run_shows_it_and_repeats_it_when_the_file_changes_without_tripping_the_gate(tmp_path, device):
     zoo = table(path="q.tflite", baseline="f.tflite") + table(
         path="q.tflite", name="same", baseline="g.tflite"

@@ -38,6 +38,7 @@ def bench(tmp_path, small_model, device):
     return bench
 
 
+@pytest.mark.slow
 def test_a_crash_costs_one_column_and_a_bad_file_one_model(bench):
     done = bench("bad.tflite", "small.tflite", "--json", crashing="builtin")
     assert done.returncode == 1
@@ -124,6 +125,7 @@ if "tflgpu_core.workers._child" in sys.orig_argv:
 """
 
 
+@pytest.mark.slow
 def test_the_warm_load_comes_from_the_cache_of_models(tmp_path, small_model, device):
     (model := tmp_path / "small.tflite").write_bytes(small_model)
     (tmp_path / "sitecustomize.py").write_text(RESTORES.format(log=tmp_path / "log"))

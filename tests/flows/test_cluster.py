@@ -8,10 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import fsspec
-import httpx
 import numpy as np
-import pandas as pd
 import psutil
 import pytest
 

@@ -83,6 +83,7 @@ def test_a_batch_into_its_own_input_folder_can_be_repeated(command, tmp_path):
     assert done.returncode == 2 and "would overwrite the original" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_converts_each_file_once_and_shows_it(command, tmp_path):
     adapter = adapter_or_skip()
     write(tmp_path, {"lstm.tflite": LSTM})

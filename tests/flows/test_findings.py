@@ -8,6 +8,8 @@ from adapter import adapter_or_skip
 from commands import PLANTED, large_sum, read_tables, scaling_model, tflgpu
 from models import ModelBuilder
 
+pytestmark = pytest.mark.slow
+
 OVERFLOW = "../../overflow"
 ZOO = f"""
 models = [

@@ -7,7 +7,7 @@ import sys
 import pandas as pd
 import pytest
 
-from commands import prefect_server, read_tables, scaling_model, tflgpu
+from commands import read_tables, scaling_model, tflgpu
 from tflgpu_flows.paths import replacing
 from tflgpu_flows.pipeline import unpublished
 from tflgpu_flows.pipeline.locks import claim, claims_id
@@ -104,14 +104,13 @@ def test_a_run_clears_up_after_killed_ones_which_can_still_be_resumed(tmp_path, 
         tmp_path, {"a.tflite": scaling_model(), "planted/sitecustomize.py": KILL_AT_RENAME, "tmp/.keep": ""}
     )
     run = "run", "a.tflite", f"--device={device.index}", "--benchmark-seconds=0"
-    with prefect_server(tmp_path) as url:
-        settings = {"home": tmp_path, "PREFECT_API_URL": url, "TMPDIR": str(tmp_path / "tmp")}
-        for moment in (r"/runs/\d+T", r"/models/\d+T"):
-            done = tflgpu(*run, PYTHONPATH=str(tmp_path / "planted"), KILL_AT=moment, **settings)
-            assert done.returncode == -signal.SIGKILL and hidden_files(tmp_path / "results")
-        assert tflgpu(*run, **settings).returncode == 0
-        assert not hidden_files(tmp_path / "results") and len(list((tmp_path / "tmp").iterdir())) == 1
-        assert not [*tmp_path.glob("cache/tflgpu/scratch/*"), *tmp_path.glob("cache/tflgpu/locks/*Z-*")]
-        assert read_tables(tmp_path / "results").models.status.tolist() == ["passed"] * 2
-        assert "0 of 1 are left" in tflgpu("run", "--resume", **settings).stderr
+    settings = {"home": tmp_path, "TMPDIR": str(tmp_path / "tmp")}
+    for moment in (r"/runs/\d+T", r"/models/\d+T"):
+        done = tflgpu(*run, PYTHONPATH=str(tmp_path / "planted"), KILL_AT=moment, **settings)
+        assert done.returncode == -signal.SIGKILL and hidden_files(tmp_path / "results")
+    assert tflgpu(*run, **settings).returncode == 0
+    assert not hidden_files(tmp_path / "results") and len(list((tmp_path / "tmp").iterdir())) == 1
+    assert not [*tmp_path.glob("cache/tflgpu/scratch/*"), *tmp_path.glob("cache/tflgpu/locks/*Z-*")]
+    assert read_tables(tmp_path / "results").models.status.tolist() == ["passed"] * 2
+    assert "0 of 1 are left" in tflgpu("run", "--resume", **settings).stderr
     assert read_tables(tmp_path / "results").runs.complete.tolist() == [True, True]

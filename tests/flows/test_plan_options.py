@@ -39,6 +39,7 @@ def test_a_misspelt_op_makes_the_call_unusable(home, command, option):
     assert "did you mean SOFTMAX?" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_run_validates_each_signature_with_them(home, device):
     (home / "zoo.toml").write_text(
         '[[models]]\npath = "m.tflite"\nkeep_on_cpu = ["CEIL"]\nmax_partitions = 1\nquantized_ops = false'

@@ -124,6 +124,13 @@ def test_ops_that_left_are_named_with_their_reasons(nights):
     assert change.message.endswith("now on the CPU: SOFTMAX #2 (rule 2)")
 
 
+def test_an_op_that_took_others_off_the_gpu_is_named_before_them(nights):
+    nights.add({"m": {}})
+    nights.add({"m": {"on_cpu": (0, 2), "reasons": {0: ["its partition is not the largest of the 2"]}}})
+    (change,) = nights.compare().regressions
+    assert "now on the CPU: SOFTMAX #2 (rule 2), " in change.message and "#0 (its" in change.message
+
+
 @pytest.mark.slow
 def test_an_error_creeps_and_stands_with_few_runs_read(nights, monkeypatch):
     for night in range(40):

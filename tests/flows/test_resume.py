@@ -18,6 +18,8 @@ from commands import (
     wait_until,
 )
 
+pytestmark = pytest.mark.slow
+
 ZOO = """
 run = { benchmark_seconds = 0.02, jobs = 1 }
 models = [
@@ -114,7 +116,6 @@ def test_a_killed_run_resumes_to_the_rows_of_an_unbroken_one(make_home, settings
     assert "Nothing is left" in succeed("run", "--resume", home=home)
 
 
-@pytest.mark.slow
 def test_a_run_that_was_interrupted_resumes_over_a_changed_zoo_without_stale_rows(make_home, settings):
     home = make_home(hang=True)
     stop_at_the_hang(home, signal.SIGINT, settings)
@@ -125,7 +126,6 @@ def test_a_run_that_was_interrupted_resumes_over_a_changed_zoo_without_stale_row
     assert tables.models.total_ops.tolist() == [len(tables.ops)] == [3]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "moment", [r"-000002\.accuracy", r"/latency/\w*Z-\w*\.parquet", r"/ops/\w*Z-\w*\.parquet"]
 )
@@ -156,7 +156,6 @@ def test_only_what_changed_runs_again_and_the_gate_sees_it(unbroken, tmp_path, s
     assert tables.ops.groupby("run_id").size().tolist() == [5, 5]
 
 
-@pytest.mark.slow
 def test_two_runs_share_a_folder_and_a_filtered_one_is_a_series_apart(make_home, settings):
     home = make_home(hang=False)
     with started(TFLGPU, "run", "zoo.toml", home=home, **settings) as whole:

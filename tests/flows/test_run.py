@@ -165,6 +165,7 @@ def test_the_run_is_recorded_here_and_failed_in_prefect(mixed, home, device):
     assert states == [("FAILED",)]
 
 
+@pytest.mark.slow
 def test_a_zoo_runs_in_each_precision_with_its_signature_and_shapes_and_outlasts_a_missing_peer(
     home, device, m
 ):

@@ -115,6 +115,7 @@ def in_prefect(home, query):
         return "\n".join(str(row) for row in database.execute(query))
 
 
+@pytest.mark.slow
 def test_a_run_that_works_and_one_that_breaks_off(world, device):
     home, call, shown = world.home, world.call, f"ftp://{world.store.place}/results"
     (home / "zoo.toml").write_text(
@@ -182,6 +183,7 @@ def test_bench_fetches_a_url(world, device):
     assert code == 0 and json.loads(said)["models"][0]["model"] == "scale"
 
 
+@pytest.mark.slow
 def test_calls_that_fail(world):
     url, closed = world.url, f"127.0.0.1:{free_port()}"
     for arguments, cause in [

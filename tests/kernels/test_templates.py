@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import sampler
 
+from engines import unoptimised_stand_in
 from tflgpu_core.graph.builder import Builder
 from tflgpu_core.targets.opencl.runtime.byte_dots import computes
 from tflgpu_core.targets.opencl.runtime.devices import open_device
@@ -13,9 +14,14 @@ from tflgpu_kernels.schedules import render
 from tflgpu_kernels.schedules.families import FAMILIES
 
 
+def check(device, target, *arguments, **changes):
+    with unoptimised_stand_in(sampler.TARGETS[target]["schedule"]):
+        return sampler.check(open_device(device), target, *arguments, **changes)
+
+
 @pytest.mark.parametrize("target", sampler.TARGETS)
 def test_every_template_computes_its_primitive(target, device):
-    source = sampler.check(open_device(device), target)
+    source = check(device, target)
     assert ("x_tile" in source) == (target in ("small gpu", "narrow gpu"))
     assert target != "phone gpu" or "acc3_1 = acc3_1 + x3" in source
     assert ("chain_" in source) == ("gpu" not in target)
@@ -24,7 +30,7 @@ def test_every_template_computes_its_primitive(target, device):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "limit"), [("amd", 32), ("mali", 64), ("powervr", 32)])
 def test_every_template_suits_the_other_families(family, limit, device):
-    source = sampler.check(open_device(device), "small gpu", family=FAMILIES[family], max_work_group=limit)
+    source = check(device, "small gpu", family=FAMILIES[family], max_work_group=limit)
     assert max(map(int, re.findall(r"ENTRY\((\d+)", source))) == limit
 
 
@@ -40,7 +46,7 @@ def test_every_template_suits_the_other_families(family, limit, device):
     ],
 )
 def test_integer_products_are_exact(target, changes, mark, device):
-    assert mark in sampler.check(open_device(device), target, sample=sampler.integer_graph(), **changes)
+    assert mark in check(device, target, sample=sampler.integer_graph(), **changes)
 
 
 def test_the_layout_for_vnni_gives_the_same_integers(device):
@@ -67,12 +73,12 @@ def test_a_dot_product_is_used_only_if_the_device_builds_it(device):
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "choice"), [("avx2", 1), ("avx2", 3), ("large gpu", 2), ("large gpu", 5)])
 def test_the_tuner_s_other_candidates_compute_the_same(target, choice, device):
-    sampler.check(open_device(device), target, choice=choice)  # It asserts.
+    check(device, target, choice=choice)  # It asserts.
 
 
 @pytest.mark.parametrize("target", ["avx2", "avx512", "small gpu"])
 def test_half_storage(target, device):
-    assert "vload_half" in sampler.check(open_device(device), target, "fp16")
+    assert "vload_half" in check(device, target, "fp16")
 
 
 @pytest.mark.parametrize("target", ["small gpu", "large gpu"])
@@ -80,7 +86,7 @@ def test_half_arithmetic(target, device):
     opened = open_device(device)
     if not traits_of(opened, None).half_arithmetic:
         pytest.skip("the device lacks cl_khr_fp16")
-    assert "half4 w" in sampler.check(opened, target, "fp16")
+    assert "half4 w" in check(device, target, "fp16")
 
 
 def test_equal_kernels_are_compiled_once(device):

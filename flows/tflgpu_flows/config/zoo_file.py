@@ -1,6 +1,5 @@
 """The format of a zoo file."""
 
-import json
 import os
 import re
 import tomllib
@@ -279,10 +278,10 @@ def read_zoo_file(path: Path) -> ZooFile:
 def salvage_webhook(path: Path) -> str:
     """`gate.webhook` of a file that `read_zoo_file` may refuse. Empty if not even its line can be read."""
     try:
-        content = path.read_bytes() if path.is_file() else b""
+        text = path.read_text("utf-8-sig", errors="replace") if path.is_file() else ""
     except OSError:
         return ""
-    pieces, header = [text := content.decode(json.detect_encoding(content), errors="replace")], ""
+    pieces, header = [text], ""
     for line in text.splitlines():
         if line.lstrip().startswith("["):
             header = line

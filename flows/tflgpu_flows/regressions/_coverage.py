@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tflgpu_flows.regressions.changes import Finding
 from tflgpu_flows.regressions.history import History, Seen
+from tflgpu_flows.results.reasons import KNOCK_ON
 from tflgpu_flows.results.rows import Key, OpRow
 
 _NAMED_OPS = 5
@@ -49,7 +50,7 @@ class _Coverage:
         message = f"ops on the GPU went from {old} to {new}"
         if before[1].sha256 != now[1].sha256:
             message += ", with another model file"
-        left = self._left(before, now) if _on_cpu(now[1]) else []
+        left = sorted(self._left(before, now), key=_is_knock_on) if _on_cpu(now[1]) else []
         named = [
             f"{op['op']} #{op['op_index']} ({'; '.join(op['reasons'] or ['no reason given'])})"
             for op in left[:_NAMED_OPS]
@@ -77,6 +78,10 @@ class _Coverage:
         for row in rows.filter(pc.invert(rows["on_gpu"])).sort_by("op_index").to_pylist():
             found[Key.of(row)].append(row)
         return found
+
+
+def _is_knock_on(op: OpRow) -> bool:
+    return all(map(KNOCK_ON.match, op["reasons"] or ()))
 
 
 def _on_cpu(seen: Seen) -> int:

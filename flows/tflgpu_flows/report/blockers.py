@@ -9,18 +9,13 @@ from tflgpu_core.options import LITERT_GPU, LITERT_PROFILE
 from tflgpu_core.planning.analysis import KEPT_ON_CPU, SWITCHED_OFF
 from tflgpu_flows.report._results import Results
 from tflgpu_flows.report.widgets import Column, Widget, chart, table, trace
+from tflgpu_flows.results.reasons import KNOCK_ON
 from tflgpu_flows.results.rows import Key, OpRow, setup_of
 
 Cause = tuple[str, ...]  # An op and a reason, or the op alone.
 _Blocked = Mapping[Key, set[Cause]]
 
 _UNKNOWN_SHAPE = re.compile(r"the shape of .* is known only at run time", re.DOTALL)
-# What follows from another op's refusal. These are the words in stored rows, whichever version wrote them.
-_KNOCK_ON = re.compile(
-    r"the shape of a tensor is known|it lies between ops|it shares state with|its partition is not"
-    r"|an argmax pool and its|an op that the device cannot run may|the stock delegate takes the DEQUANTIZE"
-    r"|its result is a constant, and no op|the accelerator does not"
-)
 _PARTICULARS = (
     (_UNKNOWN_SHAPE, "the shape of a tensor is known only at run time"),
     (re.compile(r"""\btensor \d+(?: \((?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\))?"""), "a tensor"),
@@ -44,7 +39,7 @@ def root_causes(refused: Iterable[OpRow]) -> set[Cause]:
             continue
         starved = any(map(_UNKNOWN_SHAPE.match, reasons))
         for reason in map(_general, reasons):
-            follows = _KNOCK_ON.match(reason) or (starved and reason.endswith("known at compile time"))
+            follows = KNOCK_ON.match(reason) or (starved and reason.endswith("known at compile time"))
             (others if follows else roots).add((op, reason))
     return roots if roots or kept else others
 
