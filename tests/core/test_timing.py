@@ -1,8 +1,11 @@
 import itertools
+import subprocess
 import time
+from contextlib import ExitStack
 from functools import partial
 
-from tflgpu_core.targets.timing import alternate, take_turn
+from tflgpu_core.targets.timing import alternate, core_share, take_turn
+from tflgpu_core.workers.resources import usable_cores
 
 
 def time_alternating(runners, seconds):
@@ -27,3 +30,10 @@ def test_the_first_run_of_each_turn_is_not_counted():
     delays = itertools.cycle([0.1, 0])
     (timing,) = time_alternating({"cold": lambda: time.sleep(next(delays))}, 0).values()
     assert timing.runs == 5 and timing.median_ms < 100
+
+
+def test_other_programs_take_their_share_of_a_core():
+    with ExitStack() as stack:
+        for _ in range(8 * usable_cores()):
+            stack.callback(stack.enter_context(subprocess.Popen(["sh", "-c", "while :; do :; done"])).kill)
+        assert 0 < core_share(0.3) < 0.5

@@ -196,8 +196,9 @@ def test_a_regression_stands_when_the_zoo_file_is_renamed(tmp_path, zoo, hook):
     both = (
         '{{ path = "scale.tflite" }}, {{ path = "scale.tflite", name = "other", keep_on_cpu = [{}] }}'.format
     )
-    zoo(both(""))
+    zoo(both(""), 'schedule.cron = "0 2 * * *"')
     assert tflgpu("run", "zoo.toml", home=tmp_path).returncode == 0
+    assert pd.read_parquet(tmp_path / "results/runs").next_due_at[0].hour == 2
     (tmp_path / "zoo.toml").unlink()
     zoo(both('"MUL"'), name="nightly.toml")
     for state in ("New", "Still"):

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from servers import ftp_store
-from tflgpu_flows.results import _parts
+from tflgpu_flows.results import run_file
 from tflgpu_flows.results import store as store_module
 from tflgpu_flows.results.rows import ModelRow
 from tflgpu_flows.results.store import Store
@@ -110,7 +110,7 @@ def test_a_footer_or_size_from_an_earlier_checkpoint_still_reads_its_rows(store)
 def test_earlier_versions_take_bounded_room(store, monkeypatch):
     save(store, 0)
     size = len(store.read_file(f"models/{RUN}.parquet"))
-    monkeypatch.setattr(_parts, "_MOST_KEPT_BYTES", size)
+    monkeypatch.setattr(run_file, "_MOST_KEPT_BYTES", size)
     for _ in range(3):
         save(store, 0)
         assert len(store.read_file(f"models/{RUN}.parquet")) < 2.5 * size

@@ -1,5 +1,6 @@
 """One job at a time with real workers, and without Prefect."""
 
+import math
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from tflgpu_core.errors import StageError
 from tflgpu_flows.pipeline import check as _pipeline
 from tflgpu_flows.pipeline.benchmark import Rooflines, benchmark_model
 from tflgpu_flows.pipeline.check import check_model
+from tflgpu_flows.regressions.latency import LatencyLimit
 from tflgpu_flows.results.store import Store
 
 
@@ -47,6 +49,19 @@ def test_a_mismatch_is_stored_before_its_diagnosis_and_outlasts_its_failure(make
     assert (before.models.pending.tolist(), after.models.pending.count()) == (["check"], 0)
     changed = ["diagnosis_message", "pending"]
     assert after.models.drop(columns=changed).equals(before.models.drop(columns=changed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("usual_ms", [1e-9, 1e9])
+def test_a_model_that_looks_slower_is_measured_again_and_so_is_the_load(make_job, store, usual_ms):
+    centre = (math.log(usual_ms),) * 2 + (math.nan,) * 2
+    limit = LatencyLimit(centre, (0.2,) * 4, 1.25, 0, None)
+    checked = check_model(make_job("m", scaling_model()), store)
+    latency = benchmark_model(checked, store, Rooflines(), limit).latency
+    if usual_ms < 1:
+        assert latency["measurements"] == 3 and 0 < latency["core_share"] < 1.01
+    else:
+        assert latency["measurements"] == 1 and "core_share" not in latency
 
 
 def test_the_tuned_program_that_was_validated_is_the_one_benchmarked(make_job, store, tmp_path, m):

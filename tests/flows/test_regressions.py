@@ -255,6 +255,17 @@ def test_steady_minima_show_what_noisy_medians_hide(nights):
     assert nights.raised({"m": {"latency": timed(1.35, least=0.95, measurements=3)}}) == [("m", "latency")]
 
 
+def test_a_machine_that_is_overloaded_neither_raises_a_slowdown_nor_mends_one(nights):
+    crowded, quiet = (
+        {"m": {"latency": timed(3.0, measurements=3, core_share=share)}} for share in (0.2, 0.9)
+    )
+    nights.add({"m": {"latency": timed(1.0)}})
+    assert nights.raised(crowded) == []
+    assert nights.compare().notes == ("Other programs kept the machine too busy to judge the latency of m.",)
+    assert nights.raised(quiet) == [("m", "latency")] and not nights.compare().notes
+    assert nights.raised(crowded) == [("m", "latency")]
+
+
 def test_another_file_is_held_to_the_old_latency_and_then_to_its_own(nights):
     for _ in range(4):
         nights.add({"m": {"latency": timed(1)}})

@@ -13,6 +13,7 @@ from tflgpu_core.errors import UsageError
 from tflgpu_core.planning import analysis, placement
 from tflgpu_core.planning.plan import make_plan
 from tflgpu_core.tflite.reader import read_model
+from tflgpu_flows.config.settings import Timetable
 from tflgpu_flows.regressions.decisions import record_decision
 from tflgpu_flows.report.blockers import root_causes
 from tflgpu_flows.report.cadence import Cadence
@@ -326,3 +327,20 @@ def test_a_night_is_missing_by_the_series_own_rhythm(days, ad_hoc, period, gaps)
         [{"started_at": datetime.fromtimestamp(86400 * day, UTC), "ad_hoc": ad_hoc} for day in days]
     )
     assert (cadence.period_days, [gap.days for gap in cadence.gaps]) == (period, gaps)
+
+
+@pytest.mark.parametrize(
+    ("cron", "days", "gaps"),
+    [
+        ("0 2 * * 1-5", [1, 2, 5, 6], []),  # The 2nd is a Friday.
+        ("0 2 * * 1-5", [1, 2, 6], [4]),
+        ("0 2 * * THU", [1, 8, 22], [14]),
+        ("0 * * * *", [1, 2, 4], [2]),
+        ("@daily", [1, 2, 4], [2]),
+    ],
+)
+def test_a_night_is_missing_only_if_the_schedule_has_one(cron, days, gaps):
+    timetable = Timetable(cron=cron, timezone="Europe/Berlin")
+    starts = [datetime(2026, 1, day, 1, 0, 5, tzinfo=UTC) for day in days]
+    runs = [{"started_at": at, "ad_hoc": False, "next_due_at": timetable.next_after(at)} for at in starts]
+    assert [gap.days for gap in Cadence(runs).gaps] == gaps

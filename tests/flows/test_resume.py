@@ -31,7 +31,7 @@ models = [
 """
 KEY = ["model", "signature", "profile", "precision", "device", "schedule"]
 VARYING = (
-    r"run_id|path$|_ms$|_seconds$|_runs$|_per_s$|roofline_share|median_over_cpu|measurements|carried_from"
+    r"run_id|path$|_ms$|_seconds$|_runs$|_per_s$|roofline_share|median_over_cpu|measurements|core_share|carried_from"
     r"|peak_memory"
 )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 
 import numpy as np
 
@@ -40,6 +40,14 @@ def alternate(sides: Mapping[str, Callable[[float], list[float]]], seconds: floa
 def take_turn(run: Callable[[], object], seconds: float) -> list[float]:
     _repeat(run, seconds * _SETTLING_SHARE)
     return _repeat(run, seconds * (1 - _SETTLING_SHARE))
+
+
+def core_share(seconds: float) -> float:
+    """The share of the time for which a busy thread gets a core. Other programs take the rest."""
+    start, used = perf_counter(), thread_time()
+    while (elapsed := perf_counter() - start) < seconds:
+        pass
+    return (thread_time() - used) / elapsed
 
 
 def _repeat(run: Callable[[], object], seconds: float) -> list[float]:

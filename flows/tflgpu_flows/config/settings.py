@@ -2,8 +2,10 @@
 
 import zoneinfo
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Annotated
 
+from cronsim import CronSim, CronSimError
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -79,6 +81,14 @@ class Timetable(Table):
         if value.lower() not in known:
             raise ValueError(f"there is no time zone {value!r}; write one like Europe/Berlin or UTC")
         return known[value.lower()]
+
+    def next_after(self, moment: datetime) -> datetime | None:
+        """None unless `cron` has the usual five fields, and ever fires."""
+        with suppress(CronSimError, StopIteration):
+            if len(self.cron.split()) == 5:  # Libraries disagree on the meaning of a sixth.
+                local = moment.astimezone(zoneinfo.ZoneInfo(self.timezone))
+                return next(CronSim(self.cron, local)).astimezone(UTC)
+        return None
 
 
 class GateSettings(Table):

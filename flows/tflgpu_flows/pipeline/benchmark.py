@@ -13,8 +13,8 @@ from tflgpu_core.targets.litert_cpu import LiteRtCpu
 from tflgpu_core.targets.opencl.roofline import Roofline, measure_roofline
 from tflgpu_core.targets.opencl.runtime.devices import Device
 from tflgpu_core.targets.opencl.target import OpenCl
-from tflgpu_core.targets.timing import Timing, alternate
-from tflgpu_core.workers.worker import Worker
+from tflgpu_core.targets.timing import Timing, alternate, core_share
+from tflgpu_core.workers.worker import Worker, call_in_worker
 from tflgpu_flows.pipeline._stages import CompilerStages, Findings, Kind, Stages, stages_for, start_worker
 from tflgpu_flows.pipeline.job import Binding, Job, threads_beside
 from tflgpu_flows.pipeline.locks import machine_lock
@@ -25,6 +25,7 @@ from tflgpu_flows.results.rows import LatencyRow
 from tflgpu_flows.results.store import Store
 
 _PAUSES_SECONDS = (1.0, 3.0)  # Before each further measurement, to let a passing load go by.
+_PROBE_SECONDS = 0.3
 
 
 class Contender(Generic[Kind]):
@@ -99,10 +100,14 @@ def _benchmark(record: Record, roofline: Roofline | None, limit: LatencyLimit | 
             checked.latency |= worker.call(type(stages).compile).latency
     taken = [_measure(checked, roofline)]
     if limit is not None:
-        for pause in _PAUSES_SECONDS:
-            if limit.suspects(taken[-1].latency):
-                time.sleep(pause)
-                taken.append(_measure(checked, roofline))
+        shares, pauses = [], iter(_PAUSES_SECONDS)
+        while limit.suspects(taken[-1].latency):
+            shares.append(call_in_worker(job.options.timeout_seconds, core_share, _PROBE_SECONDS))
+            if (pause := next(pauses, None)) is None:
+                checked.latency["core_share"] = max(shares)
+                break
+            time.sleep(pause)
+            taken.append(_measure(checked, roofline))
         taken.sort(key=lambda measurement: limit.score(measurement.latency))
     record.add(taken[0])
     checked.latency["measurements"] = len(taken)

@@ -122,10 +122,12 @@ class Run:
         """The columns of `runs` that are known from the start."""
         config, machine = self.config, self.machines[0]
         device, adapters = machine.device, (each for each in self.machines if each.target == LITERT_GPU)
+        ad_hoc, timetable = self.zoo.name is None or bool(config.names or config.tags), self.zoo.timetable
         row = machine.host | {
             "run_id": self.id,
             "series": self.series,
-            "ad_hoc": self.zoo.name is None or bool(config.names or config.tags),
+            "ad_hoc": ad_hoc,
+            "next_due_at": timetable.next_after(self.started_at) if timetable and not ad_hoc else None,
             "format_version": FORMAT_VERSION,
             "started_at": self.started_at,
             "complete": False,

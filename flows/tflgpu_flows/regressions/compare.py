@@ -14,7 +14,7 @@ from tflgpu_flows.regressions._verdicts import peer_findings, status_findings
 from tflgpu_flows.regressions.changes import Change, Comparison, Difference, Finding, Kind
 from tflgpu_flows.regressions.decisions import pinned_run, read_decisions
 from tflgpu_flows.regressions.history import History
-from tflgpu_flows.regressions.latency import latency_findings
+from tflgpu_flows.regressions.latency import latency_findings, latency_notes
 from tflgpu_flows.regressions.runs import complete_runs, find_run, latest_run, read_runs, settings_of
 from tflgpu_flows.results.rows import Key
 from tflgpu_flows.results.store import Store
@@ -43,7 +43,7 @@ def compare_runs(
         fixes=changes("fix"),
         accepted=changes("accepted"),
         context=context,
-        notes=tuple(notes),
+        notes=(*notes, *latency_notes(history)),
         pinned=history.pinned,
         keys=tuple(sorted(history.models[-1])),
         starts={run["run_id"]: run["started_at"] for run in history.runs},

@@ -28,6 +28,7 @@ _AGREEMENT = np.array([0.5, 0.8, 1.0, 0.8])
 _BY_MINIMA = np.array([0.5, 1.0, 0.5, 1.0])
 _DEVIATIONS = 3 * 1.4826  # Three standard deviations, in median absolute ones.
 _WIDEST_MARGIN = 1.5  # Of the least one, so that no history is noisy enough to hide everything.
+_LEAST_CORE_SHARE = 0.5  # With less, even the fastest inference waits for other programs.
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,14 @@ def latency_findings(history: History, settings: GateSettings) -> Iterator[Findi
         if history.tracks[key][history.head].sha256 != walk.sha256[walk.admitted[index]]:
             message += "; with another model file"
         yield history.regression(key, "latency", (old, new, message), since, bool(slower[index]))
+
+
+def latency_notes(history: History) -> Iterator[str]:
+    rows = history.store.rows(LatencyRow, runs=history.ids[-1:], columns=["model", "core_share"])
+    crowded = {row["model"] for row in rows if (row["core_share"] or 1) < _LEAST_CORE_SHARE}
+    if crowded:
+        names = ", ".join(sorted(crowded)[:5]) + f" and {len(crowded) - 5} more" * (len(crowded) > 5)
+        yield f"Other programs kept the machine too busy to judge the latency of {names}."
 
 
 class _Walk:
@@ -171,6 +180,7 @@ class _Walk:
     def _read(self) -> None:
         history = self._history
         columns = ["run_id", *Key._fields, *_TIMES, "cpu_kernel_set", "cpu_threads", "measurements"]
+        columns.append("core_share")
         table = history.store.read("latency", runs=history.ids, columns=columns)
         indices: dict[tuple[str, ...], int] = {key: index for index, key in enumerate(self.keys)}
         count = len(table) + 1
@@ -205,7 +215,8 @@ class _Walk:
         self.sample = _samples(times, np.array(on_cpu))
         self.row_at = np.array(row_at, np.int64)
         self.measurements = np.append(table["measurements"].fill_null(1).to_numpy(), 1)
-        self._fresh = np.array(fresh) & ~np.isnan(self.sample[:, _MEDIAN])
+        crowded = np.append(table["core_share"].fill_null(1).to_numpy(), 1) < _LEAST_CORE_SHARE
+        self._fresh = np.array(fresh) & ~np.isnan(self.sample[:, _MEDIAN]) & ~crowded
         self._conditions = np.array(conditions)
         self._kernel_set = np.array([*values(table["cpu_kernel_set"]), None], object)
 

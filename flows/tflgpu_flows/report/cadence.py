@@ -1,4 +1,4 @@
-"""How often a series runs, and when it did not. The tables hold no schedule, so this goes by the runs."""
+"""How often a series runs, and when it did not. Without a `[schedule]`, that goes by its usual pause."""
 
 import statistics
 from collections.abc import Sequence
@@ -26,10 +26,20 @@ class Cadence:
     """`runs` are the series' complete ones, the oldest first. Ad hoc runs are never due, so leave no gaps."""
 
     def __init__(self, runs: Sequence[StoredRun]) -> None:
-        pauses = [Gap(*pair) for pair in pairwise(run["started_at"] for run in runs if run["started_at"])]
+        started = [run for run in runs if run["started_at"]]
+        pauses = [Gap(*pair) for pair in pairwise(run["started_at"] for run in started)]
         lengths = [pause.end - pause.start for pause in pauses[-_RECENT_PAUSES:]]
         usual = statistics.median_low(lengths) if len(lengths) >= _FEWEST_PAUSES else _DAY
         self.period_days = round(min(max(usual, _DAY), _LONGEST_PERIOD) / _DAY)
-        self.patience = _GRACE * self.period_days * _DAY
         self.is_regular = not all(run["ad_hoc"] for run in runs)
-        self.gaps = [pause for pause in pauses if self.is_regular and pause.end - pause.start > self.patience]
+        self.gaps = [
+            pause
+            for run, pause in zip(started, pauses, strict=False)
+            if self.is_regular and pause.end - pause.start > self.patience(run)
+        ]
+
+    def patience(self, run: StoredRun) -> timedelta:
+        """How long after that run the next may come."""
+        if due := run.get("next_due_at"):
+            return max(due - run["started_at"], _DAY) + (_GRACE - 1) * _DAY
+        return _GRACE * self.period_days * _DAY

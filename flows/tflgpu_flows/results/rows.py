@@ -113,6 +113,7 @@ class RunRow(Row, total=False):
         bool | None, "Whether the run was over anything but one whole zoo file; null in older runs"
     ]
     code_sha256: Annotated[str, "A hash of tflgpu's own source files"]
+    next_due_at: Annotated[datetime | None, "When the zoo file's `[schedule]` next fires after `started_at`"]
 
 
 class ModelRow(Row, total=False):
@@ -313,6 +314,9 @@ class LatencyRow(Row, total=False):
     peak_gflop_per_s: Annotated[float | None, "As in `runs`, for this row's device"]
     peak_gb_per_s: Annotated[float | None, "Likewise"]
     device_kind: Annotated[str, "As in `models`. With `cpu`, the times say nothing of a GPU's speed"]
+    core_share: Annotated[
+        float | None, "If it looked slower each time: the most of one core that other programs then left"
+    ]
 
 
 class KernelRow(Row, total=False):

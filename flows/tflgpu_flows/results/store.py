@@ -33,7 +33,7 @@ from tflgpu_core.errors import UsageError
 from tflgpu_core.options import OPENCL
 from tflgpu_flows.addresses import public
 from tflgpu_flows.paths import remove_partial_files
-from tflgpu_flows.results import _parts
+from tflgpu_flows.results import run_file
 from tflgpu_flows.results._migration import PEER_MARK, RENAMED, peer_rows
 from tflgpu_flows.results.files import SCHEMA_FILE, local_path, open_files
 from tflgpu_flows.results.rows import RUN_ID, TABLES, Key, Row, RunRow
@@ -232,12 +232,12 @@ class Store:
             parts, is_interim = {}, False
             if earlier is not None:
                 with self._parsing(relative, earlier) as file:
-                    parts = _parts.split(_conform(file, schema), file.metadata, run_id)
-                    is_interim = _parts.is_interim(file.metadata)
+                    parts = run_file.split(_conform(file, schema), file.metadata, run_id)
+                    is_interim = run_file.is_interim(file.metadata)
             parts |= self._load_journal(table, waiting, schema)
             kept = {name: rows for name, rows in parts.items() if only is None or name in only}
             if waiting or len(kept) < len(parts) or (is_last and is_interim):
-                self.write_file(relative, _parts.join(kept, schema, None if is_last else earlier or b""))
+                self.write_file(relative, run_file.join(kept, schema, None if is_last else earlier or b""))
                 self.remove_files(_in_journal(table, name) for name in waiting)
 
     def _adopt_old_parts(self, table: str, run_id: str) -> None:
@@ -301,7 +301,7 @@ class Store:
         parts: dict[str, pa.Table] = {}
         for name in _current(run_id, names):
             with self._parsing(f"{table}/{name}") as file:
-                parts |= _parts.split(_conform(file, schema), file.metadata, name.removesuffix(".parquet"))
+                parts |= run_file.split(_conform(file, schema), file.metadata, name.removesuffix(".parquet"))
         return parts
 
     def _load(self, relative: str, schema: pa.Schema) -> pa.Table:

@@ -14,7 +14,7 @@ from tflgpu_core.options import PlanOptions
 from tflgpu_core.tflite.reader import peek_signatures, read_model
 from tflgpu_core.validation.tolerances import resolve_tolerances
 from tflgpu_flows.config.arguments import path_or_url
-from tflgpu_flows.config.settings import InputShapes
+from tflgpu_flows.config.settings import InputShapes, Timetable
 from tflgpu_flows.config.zoo_file import Synthetic, read_zoo_file
 from tflgpu_flows.zoo._baselines import Baselines
 from tflgpu_flows.zoo._fetch import Fetcher
@@ -31,6 +31,7 @@ class Zoo:
     is_local: bool  # Whether its entries can be had without a download.
     fetch: Callable[[], tuple[Entry, ...]]
     local_files: tuple[Path, ...] = ()  # The models and archives that it names, picked or not.
+    timetable: Timetable | None = None  # Of the file that names it.
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -65,7 +66,7 @@ def open_zoo(
     """
     if model_folder is not None and not os.path.isdir(model_folder := locate(model_folder)):  # noqa: PTH112
         raise UsageError(f"the model folder {model_folder} is not a folder")
-    name, requests = _list(paths or [starter_zoo()], set(map(locate, without)))
+    name, timetable, requests = _list(paths or [starter_zoo()], set(map(locate, without)))
     requests = [replace(each, source=replace(each.source, keeps_bundles=whole_bundles)) for each in requests]
     if not with_baselines:
         requests = [replace(each, baseline=None) for each in requests]
@@ -79,7 +80,9 @@ def open_zoo(
     is_local = all(request.source.is_local and baselines.is_local(request) for request in requests)
     shapes = ShapeOverrides(input_shapes or {})
     fetch = partial(_fetch_all, requests, selection, taken, shapes, baselines, model_folder)
-    return Zoo(name if len(paths) <= 1 else None, is_local, cache(fetch), files)
+    if len(paths) > 1:
+        name, timetable = None, None
+    return Zoo(name, is_local, cache(fetch), files, timetable)
 
 
 def _fetch_all(
@@ -111,15 +114,17 @@ def _fetch_all(
     return tuple(entries)
 
 
-def _list(paths: Sequence[Path | str], without: Collection[Path]) -> tuple[str | None, list[Request]]:
+def _list(
+    paths: Sequence[Path | str], without: Collection[Path]
+) -> tuple[str | None, Timetable | None, list[Request]]:
     """A path that is neither a folder nor a zoo file counts as a model, so that a bad one gets its row."""
-    name, requests = None, list[Request]()
+    name, timetable, requests = None, None, list[Request]()
     for given in map(path_or_url, paths):
         if isinstance(given, str):
             requests.append(list_url(given))
         elif (path := locate(given)).suffix.lower() == ".toml" and not os.path.isdir(path):  # noqa: PTH112
             file = read_zoo_file(path)
-            name = file.name or path.stem
+            name, timetable = file.name or path.stem, file.schedule
             requests += list_zoo(file, path)
         else:
             requests += list_path(path, without)
@@ -131,7 +136,7 @@ def _list(paths: Sequence[Path | str], without: Collection[Path]) -> tuple[str |
         for entry in entries:
             key = repr((replace(entry, problem=None), request.source, request.baseline))
             distinct.setdefault(key, replace(request, entry=entry))
-    return name, list(distinct.values())
+    return name, timetable, list(distinct.values())
 
 
 def _per_signature(entry: Entry, path: Path) -> list[Entry]:
