@@ -87,8 +87,8 @@ def latency_findings(history: History, settings: GateSettings) -> Iterator[Findi
 
 
 def latency_notes(history: History) -> Iterator[str]:
-    rows = history.store.rows(LatencyRow, runs=history.ids[-1:], columns=["model", "core_share"])
-    crowded = {row["model"] for row in rows if (row["core_share"] or 1) < _LEAST_CORE_SHARE}
+    rows = history.store.rows(LatencyRow, runs=history.ids[-1:], columns=[*Key._fields, "core_share"])
+    crowded = {Key.of(row).model for row in rows if (row["core_share"] or 1) < _LEAST_CORE_SHARE}
     if crowded:
         names = ", ".join(sorted(crowded)[:5]) + f" and {len(crowded) - 5} more" * (len(crowded) > 5)
         yield f"Other programs kept the machine too busy to judge the latency of {names}."
