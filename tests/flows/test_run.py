@@ -128,7 +128,7 @@ def test_stages_have_their_own_outcome_and_time(mixed):
 def test_latency_stands_beside_the_best_cpu_kernels_that_run(mixed):
     latency = mixed.latency.set_index("model")
     assert latency.cpu_kernel_set.to_dict() == {"good": "xnnpack", "xnnpack_crash": "builtin"}
-    assert latency.notna().all(axis=None)
+    assert latency.drop(columns="core_share").notna().all(axis=None)  # That is only for a slowdown.
     good = latency.loc["good"]
     assert good.median_over_cpu == good.median_ms / good.cpu_median_ms
     assert 0 < good.min_ms <= good.median_ms <= good.p90_ms
